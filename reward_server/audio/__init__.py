@@ -1,0 +1,1 @@
+"""Resampling and spectral features, on any device."""

@@ -1,0 +1,1 @@
+"""The networks that turn speech tokens into audio, and their checkpoint loaders."""

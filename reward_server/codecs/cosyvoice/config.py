@@ -1,0 +1,139 @@
+"""The hyper-parameters of a CosyVoice2 folder. The defaults are those of the released model."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reward_server.errors import InputError
+from reward_server.files.tagged_yaml import read_tagged_yaml
+
+CONFIG_FILE = "cosyvoice2.yaml"
+SAMPLE_RATE = 24000
+MEL_BINS = 80
+FRAMES_PER_TOKEN = 2
+SAMPLES_PER_FRAME = 480
+
+
+@dataclass(frozen=True)
+class FlowConfig:
+    codes: int = 6561
+    speaker_width: int = 192
+    lookahead: int = 3
+    encoder_width: int = 512
+    encoder_heads: int = 8
+    encoder_hidden: int = 2048
+    token_blocks: int = 6
+    frame_blocks: int = 4
+    estimator_width: int = 256
+    estimator_heads: int = 8
+    estimator_head_width: int = 64
+    blocks_per_stage: int = 4
+    middle_stages: int = 12
+    steps: int = 10
+    guidance: float = 0.7
+
+
+@dataclass(frozen=True)
+class HiftConfig:
+    width: int = 512
+    pitch_width: int = 512
+    overtones: int = 8
+    sine_amplitude: float = 0.1
+    voiced_noise: float = 0.003
+    voiced_above_hz: float = 10
+    upsample_rates: tuple[int, ...] = (8, 5, 3)
+    upsample_kernels: tuple[int, ...] = (16, 11, 7)
+    fft_size: int = 16
+    hop: int = 4
+    kernels: tuple[int, ...] = (3, 7, 11)
+    dilations: tuple[tuple[int, ...], ...] = ((1, 3, 5),) * 3
+    source_kernels: tuple[int, ...] = (7, 7, 11)
+    source_dilations: tuple[tuple[int, ...], ...] = ((1, 3, 5),) * 3
+    slope: float = 0.1
+    limit: float = 0.99
+
+
+@dataclass(frozen=True)
+class CosyVoiceConfig:
+    flow: FlowConfig = field(default_factory=FlowConfig)
+    hift: HiftConfig = field(default_factory=HiftConfig)
+    mel_max_hz: float | None = 8000
+
+
+def read_config(folder: Path) -> CosyVoiceConfig:
+    path = folder / CONFIG_FILE
+    document = read_tagged_yaml(path)
+    try:
+        config = CosyVoiceConfig(
+            _flow(document["flow"]), _hift(document["hift"]), document["feat_extractor"]["fmax"]
+        )
+        _check_fixed_settings(path, document, config)
+    except KeyError as error:
+        raise InputError(f"{path} has no {error} entry. Use the file as released.") from error
+    except (TypeError, IndexError) as error:
+        raise InputError(f"{path} is not a CosyVoice2 configuration ({error}).") from error
+    return config
+
+
+def _flow(flow: dict[str, Any]) -> FlowConfig:
+    encoder, solver = flow["encoder"], flow["decoder"]["cfm_params"]["content"]
+    estimator = flow["decoder"]["estimator"]
+    return FlowConfig(
+        codes=flow["vocab_size"],
+        speaker_width=flow["spk_embed_dim"],
+        lookahead=flow["pre_lookahead_len"],
+        encoder_width=encoder["output_size"],
+        encoder_heads=encoder["attention_heads"],
+        encoder_hidden=encoder["linear_units"],
+        token_blocks=encoder["num_blocks"],
+        estimator_width=estimator["channels"][0],
+        estimator_heads=estimator["num_heads"],
+        estimator_head_width=estimator["attention_head_dim"],
+        blocks_per_stage=estimator["n_blocks"],
+        middle_stages=estimator["num_mid_blocks"],
+        guidance=solver["inference_cfg_rate"],
+        # CosyVoice fixes these two in code, so a released file has neither.
+        frame_blocks=encoder.get("num_up_blocks", FlowConfig.frame_blocks),
+        steps=flow.get("n_timesteps", FlowConfig.steps),
+    )
+
+
+def _hift(hift: dict[str, Any]) -> HiftConfig:
+    return HiftConfig(
+        width=hift["base_channels"],
+        pitch_width=hift["f0_predictor"]["cond_channels"],
+        overtones=hift["nb_harmonics"],
+        sine_amplitude=hift["nsf_alpha"],
+        voiced_noise=hift["nsf_sigma"],
+        voiced_above_hz=hift["nsf_voiced_threshold"],
+        upsample_rates=tuple(hift["upsample_rates"]),
+        upsample_kernels=tuple(hift["upsample_kernel_sizes"]),
+        fft_size=hift["istft_params"]["n_fft"],
+        hop=hift["istft_params"]["hop_len"],
+        kernels=tuple(hift["resblock_kernel_sizes"]),
+        dilations=tuple(map(tuple, hift["resblock_dilation_sizes"])),
+        source_kernels=tuple(hift["source_resblock_kernel_sizes"]),
+        source_dilations=tuple(map(tuple, hift["source_resblock_dilation_sizes"])),
+        slope=hift["lrelu_slope"],
+        limit=hift["audio_limit"],
+    )
+
+
+def _check_fixed_settings(path: Path, document: dict[str, Any], config: CosyVoiceConfig) -> None:
+    """Refuse settings that change the arithmetic but no tensor's shape, and so would load."""
+    decoder, mel = document["flow"]["decoder"], document["feat_extractor"]
+    samples_per_frame = math.prod(config.hift.upsample_rates) * config.hift.hop
+    for name, found, supported in (
+        ("sample_rate", document["sample_rate"], SAMPLE_RATE),
+        ("token_mel_ratio", document["flow"]["token_mel_ratio"], FRAMES_PER_TOKEN),
+        ("t_scheduler", decoder["cfm_params"]["content"]["t_scheduler"], "cosine"),
+        ("act_fn", decoder["estimator"]["act_fn"], "gelu"),
+        ("the vocoder's samples a frame", samples_per_frame, SAMPLES_PER_FRAME),
+        ("feat_extractor.hop_size", mel["hop_size"], SAMPLES_PER_FRAME),
+        ("feat_extractor.n_fft", mel["n_fft"], 4 * SAMPLES_PER_FRAME),
+    ):
+        if found != supported:
+            raise InputError(f"{path}: {name} is {found!r}, but only {supported!r} is supported.")

@@ -1,0 +1,101 @@
+"""Speech tokens to mel frames, by flow matching from fixed noise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from reward_server.codecs.cosyvoice.config import FRAMES_PER_TOKEN, MEL_BINS, FlowConfig
+from reward_server.codecs.cosyvoice.encoder import Encoder
+from reward_server.codecs.cosyvoice.estimator import INPUT_WIDTH, Estimator, TimeEmbedding
+from reward_server.codecs.prompt import Prompt
+from reward_server.runtime import ops
+from reward_server.runtime.graphs import Graphed
+from reward_server.runtime.packing import Packing
+
+MAX_FRAMES = 15000  # CosyVoice draws this much starting noise, and its values depend on the shape
+
+
+class Flow(nn.Module):
+    noise: Tensor
+    times: Tensor
+
+    def __init__(self, config: FlowConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.gap = max(config.lookahead, 2)  # in tokens
+        self.codebook = nn.Embedding(config.codes, config.encoder_width)
+        self.encoder = Encoder(config)
+        self.to_mel = nn.Linear(config.encoder_width, MEL_BINS)
+        self.speaker = nn.Linear(config.speaker_width, MEL_BINS)
+        self.time = TimeEmbedding(config)
+        self.estimator = Estimator(config)
+        self._graphed: Graphed | None = None
+        noise = torch.randn(MEL_BINS, MAX_FRAMES, generator=torch.Generator().manual_seed(0))
+        self.register_buffer("noise", noise.T.contiguous(), persistent=False)
+        times = 1 - torch.cos(torch.linspace(0, 1, config.steps + 1) * 0.5 * math.pi)
+        self.register_buffer("times", times, persistent=False)
+
+    @torch.no_grad()
+    def accelerate(self, dtype: torch.dtype) -> None:
+        """Run the matrix products in `dtype`. Time and the solver's state stay in fp32."""
+        self.encoder.cast_matrices(dtype)
+        self.estimator.to(dtype)
+        frame = self.noise.new_zeros(INPUT_WIDTH, dtype=dtype)
+        config = self.config
+        attended = config.estimator_heads * config.estimator_head_width
+        if attended % 128 == 0 and ops.is_fused(
+            frame, config.estimator_width, config.estimator_head_width
+        ):
+            self._graphed = Graphed(self.estimator, frame, self.time(self.times)[0].to(dtype))
+
+    def forward(self, tokens: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[Tensor]:
+        """Each row's tokens [n] to its mel [2n, 80], without the prompt's frames."""
+        rows = [torch.cat([prompt.tokens, row]) for prompt, row in zip(prompts, tokens, strict=True)]
+        by_token = Packing.of([len(row) for row in rows], self.gap, self.noise.device)
+        by_frame = by_token.scaled(FRAMES_PER_TOKEN)
+        conditions = self.conditions(
+            self.codebook(by_token.pack(rows)),
+            torch.stack([prompt.speaker for prompt in prompts]),
+            by_frame.pack([prompt.mel for prompt in prompts]),
+            by_token,
+            by_frame,
+        )
+        mels = by_frame.unpack(self.solve(conditions, by_frame))
+        return [mel[len(prompt.mel) :] for mel, prompt in zip(mels, prompts, strict=True)]
+
+    def conditions(
+        self,
+        embedded: Tensor,
+        speakers: Tensor,
+        prompt_mel: Tensor,
+        by_token: Packing,
+        by_frame: Packing,
+    ) -> Tensor:
+        """[frames, 240]: the encoded tokens, the speaker, and the prompt's mel or zeros."""
+        content = self.to_mel(self.encoder(embedded, by_token, by_frame))
+        speaker = self.speaker(F.normalize(speakers, dim=1))[by_frame.owner]
+        return by_frame.clear_gaps(torch.cat([content, speaker, prompt_mel], dim=1))
+
+    def solve(self, conditions: Tensor, packing: Packing) -> Tensor:
+        """Euler steps from noise to mel. Guidance packs an unconditioned copy of every row."""
+        estimate: Callable[..., Tensor] = self._graphed or self.estimator
+        dtype, guidance = self.estimator.out.weight.dtype, self.config.guidance
+        layout = packing.twice() if guidance else packing
+        inputs = conditions.new_zeros(layout.size, INPUT_WIDTH, dtype=dtype)
+        branches = inputs.view(-1, packing.size, INPUT_WIDTH)
+        branches[0, :, MEL_BINS:] = conditions
+
+        x = packing.clear_gaps(self.noise[packing.position])
+        for time, step in zip(self.time(self.times[:-1]).to(dtype), self.times.diff(), strict=True):
+            branches[:, :, :MEL_BINS] = x
+            velocity = estimate(inputs, time, layout).float()
+            if guidance:
+                conditioned, unconditioned = velocity.chunk(2)
+                velocity = (1 + guidance) * conditioned - guidance * unconditioned
+            x = x + step * velocity
+        return x

@@ -1,0 +1,89 @@
+"""HiFT's excitation: pitch from the mel, then harmonics and noise.
+
+All of it stays in fp32 or better. Phase is a running sum of pitch, so half precision would
+move the whole waveform.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from reward_server.codecs.cosyvoice.config import (
+    MEL_BINS,
+    SAMPLE_RATE,
+    SAMPLES_PER_FRAME,
+    HiftConfig,
+)
+from reward_server.runtime.layers import Conv
+from reward_server.runtime.packing import Packing, upload
+
+NOISE_FRAMES = 4099  # 82 s, after which a row's noise repeats
+
+
+class PitchPredictor(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(Conv(width if i else MEL_BINS, width, 3) for i in range(5))
+        self.out = nn.Linear(width, 1)
+
+    def forward(self, mel: Tensor, packing: Packing) -> Tensor:
+        """[frames, 80] to [frames], in Hz."""
+        for conv in self.convs:
+            mel = F.elu(conv(mel, packing))
+        return packing.clear_gaps(self.out(mel)[:, 0].abs())
+
+
+class Excitation(nn.Module):
+    noise_table: Tensor
+
+    def __init__(self, config: HiftConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.mix = nn.Linear(config.overtones + 1, 1)
+        generator = torch.Generator().manual_seed(0)
+        table = torch.randn(NOISE_FRAMES, SAMPLES_PER_FRAME, generator=generator)
+        self.register_buffer("noise_table", table, persistent=False)
+
+    def noise(self, seeds: Sequence[int], packing: Packing) -> Tensor:
+        """[frames, 480] of unit variance. A row's depends on its seed alone, on any device."""
+        offsets = upload(np.array([seed % NOISE_FRAMES for seed in seeds]), packing.device)
+        return self.noise_table[(offsets[packing.owner] + packing.position) % NOISE_FRAMES]
+
+    def forward(self, pitch: Tensor, noise: Tensor, packing: Packing) -> Tensor:
+        """[frames] in Hz to [frames, 480] samples.
+
+        CosyVoice adds independent noise to each harmonic before mixing them. That sum is one
+        Gaussian, scaled by the norm of the mixing weights, so one draw is enough.
+        """
+        config, weights = self.config, self.mix.weight[0]
+        voiced = (pitch > config.voiced_above_hz)[:, None]
+        tone = self._sines(pitch, packing) @ weights * config.sine_amplitude
+        level = torch.where(voiced, config.voiced_noise, config.sine_amplitude / 3)
+        mixed = tone * voiced + noise * (level * weights.norm()) + self.mix.bias
+        return packing.clear_gaps(torch.tanh(mixed))
+
+    @torch.no_grad()
+    def _sines(self, pitch: Tensor, packing: Packing) -> Tensor:
+        """[frames, 480, harmonics], with phase interpolated between frame centres."""
+        multiples = torch.arange(1, self.config.overtones + 2, device=pitch.device)[:, None]
+        # One sum runs over every row, so a NaN must not reach the rows that follow.
+        hertz = multiples * pitch.nan_to_num(0, 0, 0).double()
+        cycles = hertz / SAMPLE_RATE % 1 * SAMPLES_PER_FRAME  # [harmonics, frames]
+        total = (cycles % 1).cumsum(1)
+        centre = (total - total[:, packing.start_index - 1][:, packing.owner]) % 1
+
+        # Phase is held, not extrapolated, before a row's first centre and after its last.
+        slopes = torch.stack([cycles * (packing.position > 0), cycles.roll(-1, 1)]).permute(2, 0, 1)
+        offsets = (torch.arange(SAMPLES_PER_FRAME, device=pitch.device) + 0.5) / SAMPLES_PER_FRAME
+        phase = torch.addcmul(
+            (2 * math.pi * centre).T.float().contiguous()[:, None, None],
+            (2 * math.pi * slopes).float().contiguous()[:, :, None],
+            (offsets - 0.5).view(2, -1, 1),
+        )
+        return phase.sin_().flatten(1, 2)

@@ -1,0 +1,1 @@
+"""Readers for users' files, atomic writes, downloads and caches."""

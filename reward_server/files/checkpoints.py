@@ -1,0 +1,57 @@
+"""Reading PyTorch checkpoints without running code, and checking them against a model."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from reward_server.errors import InputError
+
+_TRAINER_FIELDS = ("epoch", "step")
+
+
+def read_checkpoint(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Download the model's whole folder.")
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:
+        raise InputError(
+            f"{path} is not a checkpoint of plain tensors. It may be truncated, a Git LFS pointer, "
+            f"or hold Python objects, which are never run. Download it again. "
+            f"({type(error).__name__})"
+        ) from error
+    if isinstance(state, Mapping) and isinstance(state.get("state_dict"), Mapping):
+        state = state["state_dict"]
+    if not isinstance(state, Mapping):
+        raise InputError(f"{path} holds a {type(state).__name__}, not a state dict.")
+    return {key: value for key, value in state.items() if key not in _TRAINER_FIELDS}
+
+
+def check_tensors(
+    found: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: str | Path
+) -> None:
+    """Raise unless `found` has exactly the keys and shapes of `expected`."""
+    problems = {
+        "missing": [key for key in expected if key not in found],
+        "unexpected": [key for key in found if key not in expected],
+        "of another shape": [
+            f"{key} is {list(getattr(found[key], 'shape', ()))}, not {list(tensor.shape)}"
+            for key, tensor in expected.items()
+            if key in found and getattr(found[key], "shape", None) != tensor.shape
+        ],
+    }
+    listed = [
+        f"{len(keys)} {kind} ({'; '.join(keys[:3])}{'; ...' * (len(keys) > 3)})"
+        for kind, keys in problems.items()
+        if keys
+    ]
+    if listed:
+        raise InputError(
+            f"The tensors of {source} do not fit its configuration: {', '.join(listed)}. "
+            "Take the checkpoint and the configuration from the same release."
+        )

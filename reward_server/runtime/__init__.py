@@ -1,0 +1,1 @@
+"""Packed tensors, the operations on them, and their CUDA fast paths."""

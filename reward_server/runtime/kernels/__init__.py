@@ -1,0 +1,1 @@
+"""Triton kernels behind `runtime.ops`. Imported only when a CUDA tensor needs them."""

@@ -1,0 +1,42 @@
+"""Normalisation and activations on an fp32 tile, for use inside kernels."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def layer_norm(x, gain, bias, EPSILON: tl.constexpr):
+    """`x` is [rows, all channels]; `gain` and `bias` are pointers."""
+    channels = tl.arange(0, x.shape[1])
+    centred = x - tl.sum(x, 1)[:, None] * (1.0 / x.shape[1])
+    scale = tl.math.rsqrt(tl.sum(centred * centred, 1) * (1.0 / x.shape[1]) + EPSILON)
+    scaled = centred * scale[:, None] * tl.load(gain + channels).to(tl.float32)[None, :]
+    return scaled + tl.load(bias + channels).to(tl.float32)[None, :]
+
+
+@triton.jit
+def gelu(x):
+    """The tanh form on the hardware's tanh: as close to exact GELU as fp16 can show."""
+    inner = x * (0.7978845608 + 0.0356774081 * x * x)
+    tanh = tl.inline_asm_elementwise(
+        "tanh.approx.f32 $0, $1;", "=f,f", [inner], dtype=tl.float32, is_pure=True, pack=1
+    )
+    half = 0.5 * x
+    return half + half * tanh
+
+
+@triton.jit
+def mish(x):
+    # tanh(softplus(x)) = n / (n + 2), with n = e^x (e^x + 2). It rounds to 1 beyond x = 20.
+    exp = tl.exp(tl.minimum(x, 20.0))
+    n = exp * (exp + 2.0)
+    return x * libdevice.fast_dividef(n, n + 2.0)
+
+
+@triton.jit
+def snake(x, alpha):
+    sine = libdevice.fast_sinf(x * alpha)
+    return x + sine * sine * (1.0 / (alpha + 1e-9))

@@ -1,0 +1,126 @@
+"""Channels-last convolution as one matrix product over shifted rows, with its activation."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor, nn
+
+from reward_server.runtime.kernels import activations
+from reward_server.runtime.kernels.launch import Tiling, launch
+
+# By the number of output channels in a tile.
+TILINGS: dict[int, Tiling] = {
+    32: {"ROWS": 128, "num_warps": 4, "num_stages": 3},
+    64: {"ROWS": 128, "num_warps": 4, "num_stages": 3},
+    128: {"ROWS": 128, "num_warps": 8, "num_stages": 3},
+    256: {"ROWS": 128, "num_warps": 8, "num_stages": 3},
+}
+SMALL_TILING = {"ROWS": 64, "num_warps": 4, "num_stages": 2}
+SNAKE_BLOCK = 4096
+
+
+@triton.jit(do_not_specialize=["frames", "left", "dilation", "kernel"])
+def _conv(
+    x,
+    live,
+    taps,
+    bias,
+    norm_gain,
+    norm_bias,
+    alpha,
+    shift,
+    residual,
+    out,
+    frames,
+    left,
+    dilation,
+    kernel,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    EPSILON: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
+    first = tl.program_id(0) * ROWS
+    rows = tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    wanted = columns < OUTPUTS
+    x += first.to(tl.int64) * INPUTS
+
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for i in range(kernel * STEPS):
+        tap = i // STEPS
+        channels = (i % STEPS) * STEP + tl.arange(0, STEP)[None, :]
+        sources = rows + (tap * dilation - left)
+        readable = (first + sources >= 0) & (first + sources < frames) & (channels < INPUTS)
+        a = tl.load(x + sources * INPUTS + channels, readable, 0.0)
+        w_at = taps + (columns[:, None] * kernel + tap) * INPUTS + channels
+        acc = tl.dot(a, tl.trans(tl.load(w_at, wanted[:, None] & (channels < INPUTS), 0.0)), acc)
+
+    acc += tl.load(bias + columns, wanted, 0.0).to(tl.float32)[None, :]
+    if norm_gain is not None:
+        acc = activations.mish(activations.layer_norm(acc, norm_gain, norm_bias, EPSILON))
+    if alpha is not None:
+        acc = activations.snake(acc, tl.load(alpha + columns, wanted, 1.0).to(tl.float32)[None, :])
+    if shift is not None:
+        acc += tl.load(shift + columns, wanted, 0.0).to(tl.float32)[None, :]
+    inside = first + rows < frames
+    offsets = first.to(tl.int64) * OUTPUTS + (rows * OUTPUTS + columns[None, :])
+    if residual is not None:
+        acc += tl.load(residual + offsets, inside & wanted[None, :], 0.0).to(tl.float32)
+    acc = tl.where(tl.load(live + first + rows, inside, 0) != 0, acc, 0.0)
+    tl.store(out + offsets, acc, inside & wanted[None, :])
+
+
+def conv(
+    x: Tensor,
+    live: Tensor,
+    taps: Tensor,
+    bias: Tensor,
+    left: int,
+    dilation: int,
+    norm: nn.LayerNorm | None,
+    alpha: Tensor | None,
+    shift: Tensor | None,
+    residual: Tensor | None,
+) -> Tensor:
+    outputs, kernel, inputs = taps.shape
+    columns = min(max(triton.next_power_of_2(outputs), 32), 256)
+    out = x.new_empty(len(x), outputs)
+    launch(
+        _conv,
+        lambda tiling: (triton.cdiv(len(x), tiling["ROWS"]), triton.cdiv(outputs, columns)),
+        (TILINGS[columns], SMALL_TILING),
+        *(x.contiguous(), live, taps, bias),
+        *((norm.weight, norm.bias) if norm else (None, None)),
+        *(alpha, shift, residual, out, len(x), left, dilation, kernel),
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        EPSILON=norm.eps if norm else 0.0,
+        COLUMNS=columns,
+        STEP=min(max(triton.next_power_of_2(inputs), 16), 64),
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["frames"])
+def _snake(x, alpha, out, frames, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < frames) & (columns < WIDTH)
+    tile = tl.load(x + rows * WIDTH + columns, inside).to(tl.float32)
+    alphas = tl.load(alpha + columns, columns < WIDTH, 1.0).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, activations.snake(tile, alphas), inside)
+
+
+def snake(x: Tensor, alpha: Tensor) -> Tensor:
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    columns = triton.next_power_of_2(x.shape[1])
+    rows = max(SNAKE_BLOCK // columns, 1)
+    _snake[(triton.cdiv(len(x), rows),)](x, alpha, out, len(x), x.shape[1], columns, rows)
+    return out

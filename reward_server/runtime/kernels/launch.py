@@ -1,0 +1,33 @@
+"""Launching with fixed tile sizes. Nothing is tuned at run time, so no length causes a pause."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from triton.runtime.errors import OutOfResources
+
+Tiling = dict[str, int]
+
+_too_large: set[tuple[Any, ...]] = set()
+
+
+def launch(
+    kernel: Any,
+    grid: Callable[[Tiling], tuple[int, ...]],
+    tilings: Sequence[Tiling],
+    *args: Any,
+    **constants: Any,
+) -> None:
+    """Run `kernel` with the first tiling that fits this GPU's shared memory."""
+    for tiling in tilings[:-1]:
+        key = (kernel.__name__, args[0].device, *tiling.values(), *constants.values())
+        if key in _too_large:
+            continue
+        try:
+            kernel[grid(tiling)](*args, **constants, **tiling)
+        except OutOfResources:
+            _too_large.add(key)
+        else:
+            return
+    kernel[grid(tilings[-1])](*args, **constants, **tilings[-1])

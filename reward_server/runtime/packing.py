@@ -1,0 +1,122 @@
+"""Many sequences of different lengths in one `[frames, channels]` tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+QUERY_TILE = 64  # frames of one sequence that one attention program handles
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy to `device` without waiting for the work already queued there."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Where each sequence lies along the frame axis.
+
+    Sequences are separated by gaps of zeros at least as wide as any convolution reaches, so
+    a gap is each neighbour's zero padding and one call convolves them all.
+    """
+
+    starts: tuple[int, ...]
+    lengths: tuple[int, ...]
+    size: int
+    device: torch.device
+    _scaled: dict[tuple[int, int], Packing] = field(default_factory=dict, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], gap: int, device: torch.device) -> Packing:
+        edges = np.cumsum([gap, *(length + gap for length in lengths)]).tolist()
+        return cls(tuple(edges[:-1]), tuple(lengths), edges[-1], device)
+
+    def scaled(self, factor: int, extra: int = 0) -> Packing:
+        """The layout at `factor` times the frame rate, each sequence `extra` frames longer."""
+        if (factor, extra) not in self._scaled:  # kept, so that its index tensors are made once
+            self._scaled[factor, extra] = Packing(
+                tuple(start * factor for start in self.starts),
+                tuple(length * factor + extra for length in self.lengths),
+                self.size * factor,
+                self.device,
+            )
+        return self._scaled[factor, extra]
+
+    def twice(self) -> Packing:
+        """The layout of `torch.cat([x, y])`, where both have this one."""
+        later = tuple(start + self.size for start in self.starts)
+        return Packing(self.starts + later, self.lengths * 2, self.size * 2, self.device)
+
+    def pack(self, rows: Sequence[Tensor]) -> Tensor:
+        """Lay rows out. One that is shorter than its sequence is followed by zeros."""
+        ends = [0, *(start + len(row) for start, row in zip(self.starts, rows, strict=True))]
+        widths = [start - end for start, end in zip([*self.starts, self.size], ends, strict=True)]
+        zeros = rows[0].new_zeros(max(widths), *rows[0].shape[1:])
+        pieces = [zeros[: widths[0]]]
+        for row, width in zip(rows, widths[1:], strict=True):
+            pieces += [row, zeros[:width]]
+        return torch.cat(pieces)
+
+    def unpack(self, x: Tensor) -> list[Tensor]:
+        return [x[start:end] for start, end in self._spans]
+
+    def clear_gaps(self, x: Tensor) -> Tensor:
+        """Zero the gaps, in place unless gradients flow through `x`."""
+        if x.requires_grad:
+            return x.index_fill(0, self._gaps, 0)
+        return x.index_fill_(0, self._gaps, 0)
+
+    @cached_property
+    def _spans(self) -> list[tuple[int, int]]:
+        return [(start, start + n) for start, n in zip(self.starts, self.lengths, strict=True)]
+
+    @cached_property
+    def _gaps(self) -> Tensor:
+        edges = [0, *(edge for span in self._spans for edge in span), self.size]
+        gaps = [np.arange(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]
+        return upload(np.concatenate(gaps), self.device)
+
+    @cached_property
+    def live(self) -> Tensor:
+        """[size] bool: false in the gaps."""
+        return self.clear_gaps(torch.ones(self.size, dtype=torch.bool, device=self.device))
+
+    @cached_property
+    def start_index(self) -> Tensor:
+        """[sequences]: `starts` on the device."""
+        return upload(np.array(self.starts), self.device)
+
+    @cached_property
+    def end_index(self) -> Tensor:
+        """[sequences]: the frame after each sequence's last."""
+        return upload(np.add(self.starts, self.lengths), self.device)
+
+    @cached_property
+    def owner(self) -> Tensor:
+        """[size]: which sequence each frame belongs to. A gap goes with a neighbour."""
+        widths = np.diff([0, *self.starts[1:], self.size])
+        return upload(np.repeat(np.arange(len(widths)), widths), self.device)
+
+    @cached_property
+    def position(self) -> Tensor:
+        """[size]: each frame's index within its sequence; 0 in the gaps."""
+        frames = torch.arange(self.size, device=self.device)
+        return self.clear_gaps(frames - self.start_index[self.owner])
+
+    @cached_property
+    def tiles(self) -> Tensor:
+        """[tiles, 3] int32: (sequence start, sequence length, first query), longest first."""
+        longest_first = sorted(zip(self.lengths, self.starts, strict=True), reverse=True)
+        table = [
+            (start, length, first)
+            for length, start in longest_first
+            for first in range(0, length, QUERY_TILE)
+        ]
+        return upload(np.array(table, dtype=np.int32), self.device)

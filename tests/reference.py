@@ -1,0 +1,50 @@
+"""The reference vectors: upstream's outputs under synthetic weights, kept beside the checkout."""
+
+import importlib.util
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+SHARED = Path(os.environ.get("SPEECH_GRPO_SHARED", Path(__file__).parents[2] / "shared"))
+
+
+def shared_file(name):
+    path = SHARED / name
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is absent")
+    return path
+
+
+@cache
+def synthetic_weights():
+    spec = importlib.util.spec_from_file_location(
+        "synthetic_weights", shared_file("reference/synthetic_weights.py")
+    )
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def manifest(name):
+    return json.loads(shared_file(f"reference/{name}.manifest.json").read_text())
+
+
+def weights(name):
+    arrays = synthetic_weights().state_dict(manifest(name))
+    return {key: torch.from_numpy(value) for key, value in arrays.items()}
+
+
+def vectors(name, device="cpu"):
+    with np.load(shared_file(f"reference/{name}.npz")) as arrays:
+        return {key: torch.from_numpy(arrays[key]).to(device) for key in arrays.files}
+
+
+def relative_error(ours, expected):
+    ours, expected = torch.as_tensor(ours).double(), torch.as_tensor(expected).double()
+    assert ours.shape == expected.shape
+    return float((ours - expected).norm() / expected.norm())
