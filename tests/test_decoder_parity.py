@@ -102,7 +102,11 @@ def test_hift(decoder, limit, cases):
         ("f0", pitch, 2e-5),
         ("source", hift.excitation(stored_pitch, noise, packing), 1e-3),
         ("wav", hift.render(mel, stored_source, packing), limit),
-        ("wav", hift.render(mel, hift.excitation(pitch, noise, packing), packing), max(limit, 1e-2)),
+        (
+            "wav",
+            hift.render(mel, hift.excitation(pitch, noise, packing), packing),
+            max(limit, 1e-2),
+        ),
     ):
         for case, row in zip(cases, packing.unpack(ours), strict=True):
             assert relative_error(row.flatten(), ref[f"{case}.{field}"]) < allowed, field

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reward_server.runtime.packing import QUERY_TILE, Packing
 
-BUCKETS = (1024, 2048, 3072, 4096, 6144, 8192, 12288)  # frames
+BUCKETS = (1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288)  # frames
 SPARE_TILES = 64  # each sequence ends in a partly filled tile
 
 
@@ -31,14 +31,17 @@ class Graphed:
     """
 
     def __init__(
-        self, function: Callable[[Tensor, Tensor, Packing], Tensor], frame: Tensor, constants: Tensor
+        self,
+        function: Callable[[Tensor, Tensor, Packing], Tensor],
+        frame: Tensor,
+        constants: Tensor,
     ) -> None:
         """`frame` is an example row of `x`."""
         self._function = function
         self._captures: list[_Capture] = []
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(BUCKETS):  # largest first, so that the others reuse its memory
-            packing = Packing.of([size], 0, frame.device)
+            packing = Packing((0,), (size,), size, frame.device, fine=True)
             spare = packing.tiles.new_zeros(SPARE_TILES, 3)
             vars(packing)["tiles"] = torch.cat([packing.tiles, spare])
             x, fixed = frame.repeat(size, 1), constants.clone()

@@ -6,11 +6,28 @@ that computes the same function.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from reward_server.runtime.packing import Packing
+
+_fusing = ContextVar("fusing", default=True)
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Use the plain definitions in half precision too."""
+    token = _fusing.set(False)
+    try:
+        yield
+    finally:
+        _fusing.reset(token)
 
 
 def is_fused(x: Tensor, *widths: int) -> bool:
@@ -19,6 +36,7 @@ def is_fused(x: Tensor, *widths: int) -> bool:
         x.is_cuda
         and x.dtype in (torch.float16, torch.bfloat16)
         and not torch.is_grad_enabled()
+        and _fusing.get()
         and all(width in (32, 64, 128, 256) for width in widths)
     )
 
@@ -41,6 +59,7 @@ def conv(
     left: int,
     dilation: int = 1,
     norm_mish: nn.LayerNorm | None = None,
+    gelu: bool = False,
     snake_alpha: Tensor | None = None,
     shift: Tensor | None = None,
     residual: Tensor | None = None,
@@ -54,11 +73,13 @@ def conv(
         from reward_server.runtime.kernels import conv as kernels
 
         return kernels.conv(
-            x, packing.live, taps, bias, left, dilation, norm_mish, snake_alpha, shift, residual
+            x, packing, taps, bias, left, dilation, norm_mish, gelu, snake_alpha, shift, residual
         )
     y = _convolve(x, taps, bias, left, dilation)
     if norm_mish is not None:
         y = F.mish(norm_mish(y))
+    if gelu:
+        y = F.gelu(y)
     if snake_alpha is not None:
         y = snake(y, snake_alpha)
     if shift is not None:
@@ -85,13 +106,12 @@ def _convolve(x: Tensor, taps: Tensor, bias: Tensor, left: int, dilation: int) -
     return y[0, :, 0].T[padding - left : padding - left + frames].contiguous()
 
 
-def norm_linear(x: Tensor, norm: nn.LayerNorm, weight: Tensor) -> Tensor:
-    """LayerNorm, then a linear map without bias."""
-    if is_fused(x, x.shape[1]) and len(weight) % 128 == 0:
+def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
+    if is_fused(x, x.shape[1]):
         from reward_server.runtime.kernels import transformer as kernels
 
-        return kernels.norm_linear(x, norm, weight)
-    return F.linear(norm(x), weight)
+        return kernels.layer_norm(x, norm)
+    return norm(x)
 
 
 def project_and_feed_forward(
@@ -104,7 +124,14 @@ def project_and_feed_forward(
     contract: nn.Linear,
 ) -> Tensor:
     """All of a pre-norm GELU transformer block that follows attention. Gaps become zeros."""
-    if is_fused(x, x.shape[1]) and attended.shape[1] % 64 == 0:
+    if is_fused(x, x.shape[1]) and packing.fine:
+
+        def linear(x: Tensor, layer: nn.Linear, **options: Any) -> Tensor:
+            return conv(x, packing, layer.weight[:, None], layer.bias, left=0, **options)
+
+        x = linear(attended, project, residual=x)
+        return linear(linear(layer_norm(x, norm), expand, gelu=True), contract, residual=x)
+    if is_fused(x, x.shape[1]) and attended.shape[1] % 32 == 0:
         from reward_server.runtime.kernels import transformer as kernels
 
         return kernels.project_and_feed_forward(

@@ -31,6 +31,7 @@ class Packing:
     lengths: tuple[int, ...]
     size: int
     device: torch.device
+    fine: bool = False  # so few frames that kernels should take them in small tiles
     _scaled: dict[tuple[int, int], Packing] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -49,6 +50,7 @@ class Packing:
             )
         return self._scaled[factor, extra]
 
+    @cached_property
     def twice(self) -> Packing:
         """The layout of `torch.cat([x, y])`, where both have this one."""
         later = tuple(start + self.size for start in self.starts)

@@ -124,5 +124,7 @@ def _fold_weight_norm(state: dict[str, Tensor]) -> dict[str, Tensor]:
             if layer + direction_suffix in state:
                 gain = state.pop(layer + gain_suffix).float()
                 direction = state.pop(layer + direction_suffix).float()
-                state[layer + "weight"] = gain * direction / direction.norm(dim=(1, 2), keepdim=True)
+                state[layer + "weight"] = (
+                    gain * direction / direction.norm(dim=(1, 2), keepdim=True)
+                )
     return state

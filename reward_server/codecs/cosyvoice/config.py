@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ SAMPLE_RATE = 24000
 MEL_BINS = 80
 FRAMES_PER_TOKEN = 2
 SAMPLES_PER_FRAME = 480
+TOKENS_A_SECOND = 25
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,9 @@ class CosyVoiceConfig:
     flow: FlowConfig = field(default_factory=FlowConfig)
     hift: HiftConfig = field(default_factory=HiftConfig)
     mel_max_hz: float | None = 8000
+
+    def with_steps(self, steps: int | None) -> CosyVoiceConfig:
+        return replace(self, flow=replace(self.flow, steps=steps or self.flow.steps))
 
 
 def read_config(folder: Path) -> CosyVoiceConfig:

@@ -31,8 +31,8 @@ class Decoder(nn.Module):
         self.requires_grad_(False)
 
     @classmethod
-    def load(cls, folder: Path) -> Decoder:
-        decoder = cls(read_config(folder))
+    def load(cls, folder: Path, flow_steps: int | None = None) -> Decoder:
+        decoder = cls(read_config(folder).with_steps(flow_steps))
         for model, name in zip((decoder.flow, decoder.hift), DECODER_FILES, strict=True):
             load_checkpoint(model, folder / name)
         return decoder

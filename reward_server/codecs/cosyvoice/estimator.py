@@ -46,7 +46,10 @@ class TimeEmbedding(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: FlowConfig) -> None:
         super().__init__()
-        width, attended = config.estimator_width, config.estimator_heads * config.estimator_head_width
+        width, attended = (
+            config.estimator_width,
+            config.estimator_heads * config.estimator_head_width,
+        )
         self.heads = config.estimator_heads
         self.attention_norm = nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * attended, bias=False)
@@ -56,7 +59,7 @@ class Block(nn.Module):
         self.contract = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
-        qkv = ops.norm_linear(x, self.attention_norm, self.qkv.weight)
+        qkv = self.qkv(ops.layer_norm(x, self.attention_norm))
         attended = ops.attention(qkv, packing, self.heads)
         return ops.project_and_feed_forward(
             x, attended, packing, self.project, self.feed_forward_norm, self.expand, self.contract

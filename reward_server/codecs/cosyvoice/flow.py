@@ -46,16 +46,14 @@ class Flow(nn.Module):
         self.encoder.cast_matrices(dtype)
         self.estimator.to(dtype)
         frame = self.noise.new_zeros(INPUT_WIDTH, dtype=dtype)
-        config = self.config
-        attended = config.estimator_heads * config.estimator_head_width
-        if attended % 128 == 0 and ops.is_fused(
-            frame, config.estimator_width, config.estimator_head_width
-        ):
+        if ops.is_fused(frame, self.config.estimator_width, self.config.estimator_head_width):
             self._graphed = Graphed(self.estimator, frame, self.time(self.times)[0].to(dtype))
 
     def forward(self, tokens: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[Tensor]:
         """Each row's tokens [n] to its mel [2n, 80], without the prompt's frames."""
-        rows = [torch.cat([prompt.tokens, row]) for prompt, row in zip(prompts, tokens, strict=True)]
+        rows = [
+            torch.cat([prompt.tokens, row]) for prompt, row in zip(prompts, tokens, strict=True)
+        ]
         by_token = Packing.of([len(row) for row in rows], self.gap, self.noise.device)
         by_frame = by_token.scaled(FRAMES_PER_TOKEN)
         conditions = self.conditions(
@@ -85,7 +83,7 @@ class Flow(nn.Module):
         """Euler steps from noise to mel. Guidance packs an unconditioned copy of every row."""
         estimate: Callable[..., Tensor] = self._graphed or self.estimator
         dtype, guidance = self.estimator.out.weight.dtype, self.config.guidance
-        layout = packing.twice() if guidance else packing
+        layout = packing.twice if guidance else packing
         inputs = conditions.new_zeros(layout.size, INPUT_WIDTH, dtype=dtype)
         branches = inputs.view(-1, packing.size, INPUT_WIDTH)
         branches[0, :, MEL_BINS:] = conditions

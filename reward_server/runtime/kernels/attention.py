@@ -11,18 +11,9 @@ from torch import Tensor
 from reward_server.runtime.kernels.launch import launch
 from reward_server.runtime.packing import QUERY_TILE
 
-TILINGS = ({"KEYS": 64, "num_warps": 4, "num_stages": 3},)
+# At 128 registers a thread, four programs share a multiprocessor.
+TILINGS = ({"KEYS": 64, "num_warps": 4, "num_stages": 3, "maxnreg": 128},)
 RELATIVE_TILINGS = ({"KEYS": 64, "num_warps": 4, "num_stages": 1},)
-
-
-@triton.jit
-def _accumulate(scores, v, peak, total, acc, SCALE: tl.constexpr):
-    """One step of the online softmax, in base 2."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-    weights = tl.math.exp2(scores * SCALE - new_peak[:, None])
-    decay = tl.math.exp2(peak - new_peak)
-    acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
-    return new_peak, total * decay + tl.sum(weights, 1), acc
 
 
 @triton.jit(do_not_specialize=["centre"])
@@ -56,18 +47,11 @@ def _attention(
     peak = tl.full([QUERIES], float("-inf"), tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     acc = tl.zeros([QUERIES, HEAD], tl.float32)
-    if table is None:
-        whole = length - length % KEYS
-        for key in range(0, whole, KEYS):
-            k = tl.load(k_tile + key * (3 * WIDTH))
-            v = tl.load(k_tile + key * (3 * WIDTH) + WIDTH)
-            peak, total, acc = _accumulate(tl.dot(q, tl.trans(k)), v, peak, total, acc, SCALE)
-    else:
-        whole = 0
+    if table is not None:
         q_position = q + tl.load(position_bias + channels)[None, :]
         q += tl.load(content_bias + channels)[None, :]
 
-    for key in tl.range(whole, length, KEYS, num_stages=1):
+    for key in range(0, length, KEYS):
         present = key + keys < length
         k = tl.load(k_tile + key * (3 * WIDTH), mask=present[:, None], other=0.0)
         v = tl.load(k_tile + key * (3 * WIDTH) + WIDTH, mask=present[:, None], other=0.0)
@@ -79,8 +63,15 @@ def _attention(
             spanned = tl.load(table + rows[:, None] * WIDTH + channels[None, :], known, 0.0)
             picks = tl.arange(0, QUERIES)[:, None] - keys[None, :] + (KEYS - 1)
             scores += tl.gather(tl.dot(q_position, tl.trans(spanned)), picks, 1)
-        scores = tl.where(present[None, :], scores, float("-inf"))
-        peak, total, acc = _accumulate(scores, v, peak, total, acc, SCALE)
+        if key + KEYS > length:
+            scores = tl.where(present[None, :], scores, float("-inf"))
+
+        # One step of the online softmax, in base 2.
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights = tl.math.exp2(scores * SCALE - new_peak[:, None])
+        decay = tl.math.exp2(peak - new_peak)
+        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
+        peak, total = new_peak, total * decay + tl.sum(weights, 1)
 
     targets = out + start * WIDTH + queries[:, None] * WIDTH + channels[None, :]
     tl.store(targets, acc * (1.0 / total)[:, None], mask=asked)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from reward_server.runtime.kernels import activations
 from reward_server.runtime.kernels.launch import Tiling, launch
+from reward_server.runtime.packing import Packing
 
 # By the number of output channels in a tile.
 TILINGS: dict[int, Tiling] = {
@@ -17,7 +18,11 @@ TILINGS: dict[int, Tiling] = {
     128: {"ROWS": 128, "num_warps": 8, "num_stages": 3},
     256: {"ROWS": 128, "num_warps": 8, "num_stages": 3},
 }
-SMALL_TILING = {"ROWS": 64, "num_warps": 4, "num_stages": 2}
+FRUGAL_TILING = {"ROWS": 64, "num_warps": 4, "num_stages": 2}  # for little shared memory
+# For few frames, where only many small programs keep the GPU busy.
+FINE_TILING = {"ROWS": 64, "num_warps": 4, "num_stages": 4}
+FINE_NORM_TILING = {"ROWS": 16, "num_warps": 4, "num_stages": 4}
+FINE_COLUMNS = 64
 SNAKE_BLOCK = 4096
 
 
@@ -40,6 +45,7 @@ def _conv(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     EPSILON: tl.constexpr,
+    GELU: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -64,6 +70,8 @@ def _conv(
     acc += tl.load(bias + columns, wanted, 0.0).to(tl.float32)[None, :]
     if norm_gain is not None:
         acc = activations.mish(activations.layer_norm(acc, norm_gain, norm_bias, EPSILON))
+    if GELU:
+        acc = activations.gelu(acc)
     if alpha is not None:
         acc = activations.snake(acc, tl.load(alpha + columns, wanted, 1.0).to(tl.float32)[None, :])
     if shift is not None:
@@ -78,29 +86,34 @@ def _conv(
 
 def conv(
     x: Tensor,
-    live: Tensor,
+    packing: Packing,
     taps: Tensor,
     bias: Tensor,
     left: int,
     dilation: int,
     norm: nn.LayerNorm | None,
+    gelu: bool,
     alpha: Tensor | None,
     shift: Tensor | None,
     residual: Tensor | None,
 ) -> Tensor:
     outputs, kernel, inputs = taps.shape
     columns = min(max(triton.next_power_of_2(outputs), 32), 256)
+    preferred = TILINGS[columns]
+    if packing.fine:  # a norm needs all of a frame's channels in one program
+        columns, preferred = (columns, FINE_NORM_TILING) if norm else (FINE_COLUMNS, FINE_TILING)
     out = x.new_empty(len(x), outputs)
     launch(
         _conv,
         lambda tiling: (triton.cdiv(len(x), tiling["ROWS"]), triton.cdiv(outputs, columns)),
-        (TILINGS[columns], SMALL_TILING),
-        *(x.contiguous(), live, taps, bias),
+        (preferred, FRUGAL_TILING),
+        *(x.contiguous(), packing.live, taps, bias),
         *((norm.weight, norm.bias) if norm else (None, None)),
         *(alpha, shift, residual, out, len(x), left, dilation, kernel),
         INPUTS=inputs,
         OUTPUTS=outputs,
         EPSILON=norm.eps if norm else 0.0,
+        GELU=gelu,
         COLUMNS=columns,
         STEP=min(max(triton.next_power_of_2(inputs), 16), 64),
     )

@@ -1,4 +1,4 @@
-"""A transformer block's matrix products, fused so that activations stay on the chip."""
+"""A transformer block's norm, and all that follows attention as one kernel."""
 
 from __future__ import annotations
 
@@ -6,54 +6,30 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from reward_server.runtime.kernels.activations import gelu, layer_norm
-from reward_server.runtime.kernels.launch import launch
+from reward_server.runtime.kernels import activations
 
-NORM_LINEAR_TILINGS = (
-    {"ROWS": 128, "COLUMNS": 64, "num_warps": 8, "num_stages": 3},
-    {"ROWS": 64, "COLUMNS": 32, "num_warps": 4, "num_stages": 2},
-)
-FEED_FORWARD_TILINGS = (
-    {"ROWS": 128, "STEP": 64, "num_warps": 8, "num_stages": 2},
-    {"ROWS": 64, "STEP": 32, "num_warps": 4, "num_stages": 2},
-)
+NORM_ROWS = 8
+# 96 KiB of shared memory at width 256, which every GPU since Ampere has.
+ROWS, STEP, WARPS, STAGES = 128, 32, 8, 3
 
 
 @triton.jit(do_not_specialize=["frames"])
-def _norm_linear(
-    x,
-    gain,
-    bias,
-    weight,
-    out,
-    frames,
-    WIDTH: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    EPSILON: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+def _layer_norm(
+    x, gain, bias, out, frames, WIDTH: tl.constexpr, EPSILON: tl.constexpr, ROWS: tl.constexpr
 ):
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    channels = tl.arange(0, WIDTH)[None, :]
-    tile = tl.load(x + rows * WIDTH + channels, mask=rows < frames, other=0.0)
-    normed = layer_norm(tile.to(tl.float32), gain, bias, EPSILON).to(tile.dtype)
-    for column in range(0, OUTPUTS, COLUMNS):
-        columns = column + tl.arange(0, COLUMNS)
-        w = tl.load(weight + columns[:, None] * WIDTH + channels)
-        tl.store(out + rows * OUTPUTS + columns[None, :], tl.dot(normed, tl.trans(w)), rows < frames)
+    offsets = rows * WIDTH + tl.arange(0, WIDTH)[None, :]
+    tile = tl.load(x + offsets, rows < frames, 0.0).to(tl.float32)
+    tl.store(out + offsets, activations.layer_norm(tile, gain, bias, EPSILON), rows < frames)
 
 
-def norm_linear(x: Tensor, norm: nn.LayerNorm, weight: Tensor) -> Tensor:
-    out = x.new_empty(len(x), len(weight))
-    launch(
-        _norm_linear,
-        lambda tiling: (triton.cdiv(len(x), tiling["ROWS"]),),
-        NORM_LINEAR_TILINGS,
-        *(x.contiguous(), norm.weight, norm.bias, weight, out, len(x)),
-        WIDTH=x.shape[1],
-        OUTPUTS=len(weight),
-        EPSILON=norm.eps,
+def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    _layer_norm[(triton.cdiv(len(x), NORM_ROWS),)](
+        x, norm.weight, norm.bias, out, len(x), x.shape[1], norm.eps, NORM_ROWS
     )
     return out
 
@@ -80,29 +56,31 @@ def _project_and_feed_forward(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    half: tl.constexpr = x.dtype.element_ty
+    first = tl.program_id(0) * ROWS
+    rows = first + tl.arange(0, ROWS)[:, None]
     inside = rows < frames
     channels = tl.arange(0, WIDTH)
-    step = tl.arange(0, STEP)
+    offsets = rows * WIDTH + channels[None, :]
 
-    acc = tl.load(x + rows * WIDTH + channels[None, :], inside, 0.0).to(tl.float32)
-    acc += tl.load(project_bias + channels).to(tl.float32)[None, :]
+    acc = tl.zeros([ROWS, WIDTH], tl.float32)
     for at in range(0, ATTENDED, STEP):
-        a = tl.load(attended + rows * ATTENDED + (at + step)[None, :], inside, 0.0)
-        w = tl.load(project + channels[:, None] * ATTENDED + (at + step)[None, :])
-        acc = tl.dot(a, tl.trans(w), acc)
+        acc = tl.dot(attended.load([first, at]), tl.trans(project.load([0, at])), acc)
+    acc += tl.load(project_bias + channels).to(tl.float32)[None, :]
+    residual = acc.to(half) + tl.load(x + offsets, inside, 0.0)
+    tl.store(out + offsets, residual, inside)  # parked there: registers cannot hold it too
 
-    normed = layer_norm(acc, gain, bias, EPSILON).to(x.dtype.element_ty)
-    acc += tl.load(contract_bias + channels).to(tl.float32)[None, :]
+    normed = activations.layer_norm(residual.to(tl.float32), gain, bias, EPSILON).to(half)
+    acc = tl.zeros([ROWS, WIDTH], tl.float32)
     for at in range(0, HIDDEN, STEP):
-        w_in = tl.load(expand + (at + step)[:, None] * WIDTH + channels[None, :])
-        hidden = tl.dot(normed, tl.trans(w_in))
-        hidden = gelu(hidden + tl.load(expand_bias + at + step).to(tl.float32)[None, :])
-        w_out = tl.load(contract + channels[:, None] * HIDDEN + (at + step)[None, :])
-        acc = tl.dot(hidden.to(x.dtype.element_ty), tl.trans(w_out), acc)
+        hidden = tl.dot(normed, tl.trans(expand.load([at, 0])))
+        hidden += tl.load(expand_bias + at + tl.arange(0, STEP)).to(tl.float32)[None, :]
+        acc = tl.dot(activations.gelu(hidden).to(half), tl.trans(contract.load([0, at])), acc)
+    result = (acc + tl.load(contract_bias + channels).to(tl.float32)[None, :]).to(half)
 
-    acc = tl.where(tl.load(live + rows, inside, 0) != 0, acc, 0.0)
-    tl.store(out + rows * WIDTH + channels[None, :], acc, inside)
+    tl.debug_barrier()
+    result += tl.load(out + offsets, inside, 0.0)
+    tl.store(out + offsets, tl.where(tl.load(live + rows, inside, 0) != 0, result, 0.0), inside)
 
 
 def project_and_feed_forward(
@@ -114,17 +92,21 @@ def project_and_feed_forward(
     expand: nn.Linear,
     contract: nn.Linear,
 ) -> Tensor:
-    x = x.contiguous()
+    x, width = x.contiguous(), x.shape[1]
     out = torch.empty_like(x)
-    launch(
-        _project_and_feed_forward,
-        lambda tiling: (triton.cdiv(len(x), tiling["ROWS"]),),
-        FEED_FORWARD_TILINGS,
-        *(x, attended.contiguous(), live, project.weight, project.bias, norm.weight, norm.bias),
-        *(expand.weight, expand.bias, contract.weight, contract.bias, out, len(x)),
-        WIDTH=x.shape[1],
+    tiles = TensorDescriptor.from_tensor
+    _project_and_feed_forward[(triton.cdiv(len(x), ROWS),)](
+        *(x, tiles(attended.contiguous(), [ROWS, STEP]), live),
+        *(tiles(project.weight, [width, STEP]), project.bias, norm.weight, norm.bias),
+        *(tiles(expand.weight, [STEP, width]), expand.bias),
+        *(tiles(contract.weight, [width, STEP]), contract.bias, out, len(x)),
+        WIDTH=width,
         ATTENDED=attended.shape[1],
         HIDDEN=expand.out_features,
         EPSILON=norm.eps,
+        ROWS=ROWS,
+        STEP=STEP,
+        num_warps=WARPS,
+        num_stages=STAGES,
     )
     return out

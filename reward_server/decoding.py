@@ -1,0 +1,115 @@
+"""A decoder on its device: the fast backend, the fp32 one behind it, and the test between."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+
+import torch
+from torch import Tensor
+
+from reward_server.batching import packed_batches
+from reward_server.codecs.cosyvoice.config import FRAMES_PER_TOKEN
+from reward_server.codecs.cosyvoice.decoder import Decoder
+from reward_server.codecs.prompt import Prompt
+from reward_server.runtime.graphs import BUCKETS
+
+logger = logging.getLogger(__name__)
+
+HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+# Relative L2 error against fp32. Rounding gives about 2e-3 in fp16 and 2e-2 in bf16; a wrong
+# mask, schedule or speaker gives 0.1 or more.
+SELF_TEST_LIMIT = 4e-2
+LARGE_BATCH_TOKENS = max(BUCKETS) // FRAMES_PER_TOKEN
+# Mel frames a vocoder call. They bound its memory on a GPU and keep it in the cache on a CPU.
+VOCODER_FRAMES = {"cuda": 6000, "cpu": 600}
+
+
+@dataclass(frozen=True)
+class Parity:
+    """The worst row's relative L2 error against fp32."""
+
+    mel: float
+    waveform: float  # from the same mel, since a slightly different one shifts the phase
+
+    def within(self, limit: float) -> bool:
+        return self.mel <= limit and self.waveform <= limit  # false for NaN
+
+
+class Decoding:
+    def __init__(self, decoder: Decoder, backend: str, probe: Prompt) -> None:
+        """`probe` is a real prompt on the decoder's device, which the self-test speaks."""
+        self.exact = self.fast = decoder
+        self.backend = "fp32"
+        if backend in HALF_TYPES:
+            failure = self._accelerate(backend, probe)
+            if failure is None:
+                self.backend = backend
+            else:
+                self.fast = decoder
+                logger.warning(
+                    "The %s decoder FAILED its self-test (%s). Falling back to fp32: rewards stay "
+                    "right, but come many times more slowly. Try another --backend.",
+                    backend,
+                    failure,
+                )
+
+    def _accelerate(self, backend: str, probe: Prompt) -> str | None:
+        """Build the fast decoder, which also compiles every kernel. Say what is wrong, if any."""
+        try:
+            self.fast = self.exact.accelerated(HALF_TYPES[backend])
+            parity = self.self_test(probe)
+        except Exception as error:  # a compiler or driver can fail in any way
+            logger.debug("Self-test traceback", exc_info=True)
+            return f"{type(error).__name__}: {error}"
+        if parity.within(SELF_TEST_LIMIT):
+            return None
+        return f"mel error {parity.mel:.2g}, waveform error {parity.waveform:.2g}"
+
+    def self_test(self, probe: Prompt) -> Parity:
+        """Small and large batches run on different kernels, so it takes one of each."""
+        tokens = probe.tokens.tolist()
+        many = LARGE_BATCH_TOKENS // (2 * len(tokens)) + 1
+        small = self.parity([tokens, tokens[: len(tokens) // 2 + 1]], [probe, probe])
+        large = self.parity([tokens] * many, [probe] * many, every=many)
+        return Parity(*torch.tensor([astuple(small), astuple(large)]).amax(0).tolist())  # keeps NaN
+
+    def parity(
+        self, tokens: Sequence[Sequence[int]], prompts: Sequence[Prompt], every: int = 1
+    ) -> Parity:
+        """The fast decoder takes the whole batch, and fp32 checks one row in `every`."""
+        mels = self.exact.mels(tokens[::every], prompts[::every])
+        seeds = [0] * len(mels)
+        return Parity(
+            _worst_error(self.fast.mels(tokens, prompts)[::every], mels),
+            _worst_error(self.vocode(mels, seeds), self.vocode(mels, seeds, exact=True)),
+        )
+
+    def __call__(
+        self,
+        tokens: Sequence[Sequence[int]],
+        prompts: Sequence[Prompt],
+        seeds: Sequence[int],
+        *,
+        exact: bool = False,
+    ) -> list[Tensor]:
+        """One waveform a row, on the device."""
+        mels = (self.exact if exact else self.fast).mels(tokens, prompts)
+        return self.vocode(mels, seeds, exact=exact)
+
+    @torch.inference_mode()
+    def vocode(
+        self, mels: Sequence[Tensor], seeds: Sequence[int], *, exact: bool = False
+    ) -> list[Tensor]:
+        hift = (self.exact if exact else self.fast).hift
+        waveforms: dict[int, Tensor] = {}
+        for rows in packed_batches([len(mel) for mel in mels], VOCODER_FRAMES[mels[0].device.type]):
+            batch = hift([mels[row] for row in rows], [seeds[row] for row in rows])
+            waveforms.update(zip(rows, batch, strict=True))
+        return [waveforms[row] for row in range(len(mels))]
+
+
+def _worst_error(ours: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    errors = [(a - b).norm() / b.norm() for a, b in zip(ours, exact, strict=True)]
+    return float(torch.stack(errors).max())
