@@ -1,0 +1,1 @@
+"""Speech recognisers: SenseVoice through funasr, and Whisper through transformers."""

@@ -1,0 +1,206 @@
+"""Timing the pipeline and its baselines on one device."""
+
+from __future__ import annotations
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reward_server.audio.features import RECOGNISER_RATE
+from reward_server.audio.resample import resample
+from reward_server.benchmark.random_recogniser import random_sensevoice
+from reward_server.benchmark.workload import Filler, Group, typical_step
+from reward_server.catalog import codec_folder
+from reward_server.codecs.cosyvoice.config import FRAMES_PER_TOKEN, MEL_BINS, CosyVoiceConfig
+from reward_server.codecs.cosyvoice.decoder import DECODER_FILES, Decoder
+from reward_server.decoding import HALF_TYPES
+from reward_server.devices import usable_devices
+from reward_server.errors import SpeechGrpoError
+from reward_server.pipeline import Scorer
+from reward_server.records import Rollout, Score
+from reward_server.runtime import ops
+from reward_server.runtime.packing import Packing
+from reward_server.settings import Settings
+from reward_server.voicing import Utterance, Voicing
+
+REPEATS = 3
+BASELINE_ROLLOUTS = 16
+PARITY_ROLLOUTS = 8
+
+
+class Benchmark:
+    """`real_weights` loads the settings' models; otherwise they are random, at released size."""
+
+    def __init__(self, settings: Settings, groups: Sequence[Group], real_weights: bool) -> None:
+        usable_devices(settings, decoding=True)
+        self._groups = groups
+        warm_up = typical_step(len(groups), seed=1)
+        self._filler = Filler([*groups, *warm_up])
+        self._scorer = Scorer(**asdict(settings))
+        self._hearing = hearing = self._scorer._hearing
+        self._device = hearing.device
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+
+        torch.manual_seed(0)
+        if real_weights:
+            folder = codec_folder(settings.model, DECODER_FILES, settings.hub)
+            decoder = Decoder.load(folder, settings.flow_steps)
+        else:
+            decoder = Decoder(CosyVoiceConfig().with_steps(settings.flow_steps))
+        started = time.perf_counter()
+        self._voicing = hearing.voicing = Voicing(
+            settings, decoder.to(self._device), self._filler.bank, hearing.backend
+        )
+        self._start_up = time.perf_counter() - started
+        rollouts = self._filler.rollouts(warm_up)
+        if not real_weights:
+            audio = self._decode(self._utterances(rollouts[::4][:8]))
+            clips = [resample(clip, decoder.sample_rate, RECOGNISER_RATE) for clip in audio]
+            hearing.recogniser = random_sensevoice(clips, half=hearing.backend != "fp32")
+        self._score(rollouts)
+
+    def run(self, scale: int) -> dict[str, Any]:
+        """Times are in seconds for the whole workload, unless their names say otherwise."""
+        report = self._pipeline(scale) | {"stages": self._stages(), "parity": self._parity()}
+        on_gpu = self._device.type == "cuda"
+        return {
+            "device": torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU",
+            "torch": torch.__version__,
+            "backend": self._voicing.decoding.backend,
+            "flow_steps": self._voicing.decoding.exact.config.flow.steps,
+            "decoder_start_up": self._start_up,
+            **report,
+            **self._baselines(),
+        }
+
+    def _pipeline(self, scale: int) -> dict[str, Any]:
+        """The first timing of all is the first time that the models meet these lengths."""
+        utterances = self._utterances(self._filler.rollouts(self._groups))
+        to_host = [
+            self._timed(lambda: torch.cat(self._decode(utterances)).cpu()) for _ in range(REPEATS)
+        ]
+        decoding = statistics.median(
+            self._timed(lambda: self._decode(utterances)) for _ in range(REPEATS)
+        )
+        rewards = [self._reward_run(self._groups) for _ in range(REPEATS)]
+        report = {
+            "rollouts": len(utterances),
+            "waveform_on_new_lengths": to_host[0],
+            "waveform": statistics.median(to_host),
+            "waveform_on_device": decoding,
+            "reward": sorted(rewards, key=lambda run: run["seconds"])[REPEATS // 2],
+        }
+        if scale > 1:
+            report["scaled"] = {"times": scale, **self._reward_run([*self._groups] * scale)}
+        return report
+
+    def _reward_run(self, groups: Sequence[Group]) -> dict[str, float | None]:
+        rollouts, on_gpu = self._filler.rollouts(groups), self._device.type == "cuda"
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        scores: list[Score] = []
+        seconds = self._timed(lambda: scores.extend(self._score(rollouts)))
+        return {
+            "seconds": seconds,
+            "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
+            "reserved_gib": torch.cuda.max_memory_reserved() / 2**30 if on_gpu else None,
+            "characters_heard": statistics.mean(len(score.transcript or "") for score in scores),
+        }
+
+    @torch.inference_mode()
+    def _stages(self) -> dict[str, float]:
+        """Each stage waited for on its own, so their sum exceeds the overlapped pipeline's time."""
+        rollouts = self._filler.rollouts(self._groups)
+        decoding, seconds = (
+            self._voicing.decoding,
+            dict.fromkeys(("flow", "vocoder", "recogniser"), 0.0),
+        )
+
+        def stage(name: str, function: Callable[..., Any], *args: Any) -> Any:
+            results: list[Any] = []
+            seconds[name] += self._timed(lambda: results.append(function(*args)))
+            return results[0]
+
+        utterances, transcripts = self._utterances(rollouts), {}
+        for batch in self._voicing.batches(utterances):
+            tokens, prompts, seeds = self._voicing.inputs(batch)
+            mels = stage("flow", decoding.fast.mels, tokens, prompts)
+            audio = stage("vocoder", decoding.vocode, mels, seeds)
+            heard = stage("recogniser", self._hearing.transcribe, audio, self._voicing.sample_rate)
+            transcripts.update(zip(batch, heard, strict=True))
+        pairs = [
+            Rollout(rollout.text, transcript=transcripts[utterance].transcript)
+            for rollout, utterance in zip(rollouts, utterances, strict=True)
+        ]
+        return seconds | {"text": self._timed(lambda: self._score(pairs))}
+
+    def _parity(self) -> dict[str, float]:
+        """Rows of a full batch on the fast path, against the same rows in fp32."""
+        utterances = self._utterances(self._filler.rollouts(self._groups))
+        tokens, prompts, _ = self._voicing.inputs(self._voicing.batches(utterances)[0])
+        every = max(len(tokens) // PARITY_ROLLOUTS, 1)
+        return asdict(self._voicing.decoding.parity(tokens, prompts, every))
+
+    @torch.inference_mode()
+    def _baselines(self) -> dict[str, float | None]:
+        """The plain model, in the same precision, one rollout a call. Seconds a rollout."""
+        utterances = self._utterances(self._filler.rollouts(self._groups))
+        sample = utterances[:: max(len(utterances) // BASELINE_ROLLOUTS, 1)]
+        sample.sort(key=lambda u: len(u.codes) + len(self._voicing.prompts[u.voice].tokens))
+        median = sample[len(sample) // 2]
+        single = statistics.median(self._timed(lambda: self._decode([median])) for _ in range(7))
+
+        decoding = self._voicing.decoding
+        with ops.unfused():
+            plain = decoding.exact
+            if decoding.backend != "fp32":
+                plain = plain.accelerated(HALF_TYPES.get(decoding.backend, torch.float16))
+            plain(*self._voicing.inputs([median]))
+            each = self._timed(lambda: [plain(*self._voicing.inputs([u])) for u in sample])
+            graphed = self._graphed_solver(plain, median) if self._device.type == "cuda" else None
+        return {
+            "one_at_a_time_each": each / len(sample),
+            "single_rollout": single,
+            "single_rollout_plain_solver_graph": graphed,
+        }
+
+    def _graphed_solver(self, plain: Decoder, utterance: Utterance) -> float:
+        """The Euler steps alone as one CUDA graph: a floor for the plain model at batch 1."""
+        tokens = len(utterance.codes) + len(self._voicing.prompts[utterance.voice].tokens)
+        packing = Packing.of([FRAMES_PER_TOKEN * tokens], 2, self._device)
+        conditions = packing.clear_gaps(torch.randn(packing.size, 3 * MEL_BINS).to(self._device))
+        plain.flow.solve(conditions, packing)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            plain.flow.solve(conditions, packing)
+        return statistics.median(self._timed(graph.replay) for _ in range(7))
+
+    def _utterances(self, rollouts: Sequence[Rollout]) -> list[Utterance]:
+        return [self._voicing.utterance(r, tuple(r.tokens or ())) for r in rollouts]
+
+    def _decode(self, utterances: Sequence[Utterance]) -> list[Tensor]:
+        voicing = self._voicing
+        return [audio for batch in voicing.batches(utterances) for audio in voicing.decode(batch)]
+
+    def _score(self, rollouts: Sequence[Rollout]) -> list[Score]:
+        scores = self._scorer.score(rollouts)
+        if failed := [score for score in scores if score.status != "ok"]:
+            raise SpeechGrpoError(f"{len(failed)} rollouts were not scored: {failed[0].message}")
+        return scores
+
+    def _timed(self, work: Callable[[], object]) -> float:
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
+            torch.cuda.synchronize()
+        started = time.perf_counter()
+        work()
+        if on_gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter() - started

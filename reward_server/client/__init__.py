@@ -1,0 +1,6 @@
+"""The HTTP client. It needs neither torch nor PyTriton, and runs on either NumPy."""
+
+from reward_server.client.http import RewardClient
+from reward_server.client.verl import compute_score
+
+__all__ = ["RewardClient", "compute_score"]

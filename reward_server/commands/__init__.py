@@ -1,0 +1,1 @@
+"""The `reward-server` command. Heavy imports wait until a subcommand runs."""

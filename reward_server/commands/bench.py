@@ -1,0 +1,89 @@
+"""Measure how fast a GRPO step is scored.
+
+Without --model it runs CosyVoice2 and SenseVoiceSmall at their released sizes with random
+weights, so nothing is downloaded.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from reward_server.commands.flags import add_scorer_flags, given_settings, positive
+from reward_server.errors import SpeechGrpoError
+from reward_server.files.atomic import write_json
+from reward_server.settings import Settings
+
+EXTRA = "scorer"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--workload",
+        type=Path,
+        metavar="FILE.jsonl",
+        help='a group a line: {"prompt_tokens": 120, "rollout_tokens": [160, 155, 171, 149]}',
+    )
+    counted: dict[str, Any] = {"type": positive, "metavar": "N"}
+    parser.add_argument(
+        "--groups", default=32, help="without --workload, N groups of 4 (default: 32)", **counted
+    )
+    parser.add_argument("--scale", default=1, help="also score N times the workload", **counted)
+    parser.add_argument("--output", type=Path, metavar="FILE.json", help="save every figure")
+    add_scorer_flags(
+        parser,
+        ("model", "asr", "reward", "device", "backend", "hub", "flow_steps", "prompt_seconds"),
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = Settings(**given_settings(args))
+    from reward_server.benchmark.measure import Benchmark
+    from reward_server.benchmark.workload import read_workload, typical_step
+    from reward_server.decoding import SELF_TEST_LIMIT, Parity
+
+    groups = read_workload(args.workload) if args.workload else typical_step(args.groups, seed=0)
+    report = Benchmark(settings, groups, real_weights=args.model is not None).run(args.scale)
+    if args.output:
+        write_json(args.output, report)
+    print(describe(report))
+    if not Parity(**report["parity"]).within(SELF_TEST_LIMIT):
+        raise SpeechGrpoError("The output is too far from fp32's, so these times mean nothing.")
+
+
+def describe(report: dict[str, Any]) -> str:
+    count, reward = report["rollouts"], report["reward"]
+    each = {
+        "tokens to waveform, on new lengths": report["waveform_on_new_lengths"] / count,
+        "tokens to waveform": report["waveform"] / count,
+        "  left on the device": report["waveform_on_device"] / count,
+        "  plain model, one at a time": report["one_at_a_time_each"],
+        "tokens to reward": reward["seconds"] / count,
+        **{
+            f"  {stage}, waited for": seconds / count for stage, seconds in report["stages"].items()
+        },
+        "a single rollout": report["single_rollout"],
+        "  plain solver alone as a CUDA graph": report["single_rollout_plain_solver_graph"],
+    }
+    gain = report["one_at_a_time_each"] * count / report["waveform"]
+    lines = [
+        f"{count} rollouts on {report['device']}, torch {report['torch']}, {report['backend']}, "
+        f"{report['flow_steps']} flow steps. Milliseconds a rollout:",
+        *(f"  {name:<38}{1000 * seconds:9.2f}" for name, seconds in each.items() if seconds),
+        f"Decoding is {gain:.1f} times as fast as one at a time. Rewards take "
+        f"{reward['seconds'] / report['waveform_on_device']:.2f} times as long as decoding.",
+        "Error against fp32: mel {mel:.1e}, waveform {waveform:.1e}.".format(**report["parity"]),
+        f"The decoder started in {report['decoder_start_up']:.1f} s.",
+    ]
+    if reward["peak_gib"]:
+        lines.append(
+            "Peak memory: {peak_gib:.2f} GiB, {reserved_gib:.2f} reserved.".format(**reward)
+        )
+    if scaled := report.get("scaled"):
+        peak = f", at a peak of {scaled['peak_gib']:.2f} GiB" if scaled["peak_gib"] else ""
+        lines.append(
+            f"{scaled['times']} times the workload takes "
+            f"{scaled['seconds'] / reward['seconds']:.2f} times as long{peak}."
+        )
+    return "\n".join(lines)

@@ -1,0 +1,7 @@
+"""Test an installation and its weights."""
+
+EXTRA = "scorer"
+
+
+def add_arguments(parser):
+    pass

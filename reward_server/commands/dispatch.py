@@ -1,0 +1,34 @@
+"""Running a program's subcommands, with errors as messages."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+
+from reward_server.errors import SpeechGrpoError
+from reward_server.extras import explain_missing
+from reward_server.logs import configure_logging
+
+
+def dispatch(
+    program: str, description: str, commands: Mapping[str, ModuleType], argv: Sequence[str] | None
+) -> None:
+    """A command's module has `add_arguments(parser)`, `run(args)` and the `EXTRA` it needs."""
+    parser = argparse.ArgumentParser(prog=program, description=description)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in commands.items():
+        summary = (command.__doc__ or "").split("\n")[0]
+        subparser = subparsers.add_parser(name, help=summary, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.add_argument("--verbose", action="store_true", help="log every batch")
+    args = parser.parse_args(argv)
+    configure_logging(args.verbose)
+    try:
+        with explain_missing(commands[args.command].EXTRA):
+            commands[args.command].run(args)
+    except SpeechGrpoError as error:
+        sys.exit(f"{program}: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,79 @@
+"""Score a file of rollouts, in this process or on a server.
+
+A row has `text` and one of `tokens` (or `code`), `completion`, `audio` or `transcript`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import logging
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from reward_server.commands.flags import add_scorer_flags, flag, given_settings
+from reward_server.errors import InputError, SpeechGrpoError
+from reward_server.files.atomic import write_json_lines
+from reward_server.files.rollouts import read_rollouts, with_score
+from reward_server.records import Rollout, Score
+
+logger = logging.getLogger(__name__)
+
+EXTRA = "scorer"
+ROWS_A_CALL = 512
+PROGRESS_SECONDS = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", type=Path, metavar="IN", help="JSON Lines, CSV, TSV or Parquet")
+    parser.add_argument("--output", type=Path, required=True, metavar="OUT.jsonl")
+    parser.add_argument("--url", help="a running server, in place of the scoring flags")
+    add_scorer_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.output.is_dir() or args.output.suffix.lower() in (".csv", ".tsv", ".parquet"):
+        raise InputError(f"--output {args.output}: name a JSON Lines file, such as scores.jsonl.")
+    rows = read_rollouts(args.input)
+    score, scores = _scoring(args), list[Score]()
+
+    def scored_rows() -> Iterator[dict[str, Any]]:
+        reported = time.monotonic()
+        while chunk := list(itertools.islice(rows, ROWS_A_CALL)):
+            results = iter(score([item for _, item in chunk if isinstance(item, Rollout)]))
+            for row, item in chunk:
+                scores.append(next(results) if isinstance(item, Rollout) else item)
+                if scores[-1].reward is None:
+                    logger.warning("%s: %s", row.place, scores[-1].message)
+                yield with_score(row.fields, scores[-1])
+            if time.monotonic() - reported > PROGRESS_SECONDS:
+                reported = time.monotonic()
+                logger.info("Scored %d rows.", len(scores))
+
+    write_json_lines(args.output, scored_rows())
+    counts = Counter(score.status for score in scores)
+    rewards = [score.reward for score in scores if score.reward is not None]
+    mean = f" Mean reward {statistics.fmean(rewards):.4f}." if rewards else ""
+    print(f"Wrote {args.output}: {', '.join(f'{n} {s}' for s, n in counts.most_common())}.{mean}")
+    if counts["error"] == len(scores):
+        raise SpeechGrpoError(f"No row could be scored. The first: {scores[0].message}")
+
+
+def _scoring(args: argparse.Namespace) -> Callable[[Sequence[Rollout]], list[Score]]:
+    settings = given_settings(args)
+    if args.url is None:
+        from reward_server.pipeline import Scorer
+
+        return Scorer(**settings).score
+    if settings:
+        raise InputError(
+            f"With --url the server does the scoring. Give {', '.join(map(flag, settings))} to "
+            "`reward-server serve` instead."
+        )
+    from reward_server.client import RewardClient
+
+    return RewardClient(args.url).score

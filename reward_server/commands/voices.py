@@ -1,0 +1,39 @@
+"""Encode prompts into a voice bank, and list its voices."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from reward_server.commands.flags import add_scorer_flags, given_settings
+from reward_server.errors import InputError
+from reward_server.settings import Settings
+
+EXTRA = "scorer"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="BANK.safetensors",
+        help="also save the bank, for --prompts on any machine; it is cached either way",
+    )
+    add_scorer_flags(parser, ("model", "prompts", "voices", "seed", "hub"))
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = Settings(**given_settings(args))
+    settings.prompt_source()
+    if args.output and args.output.suffix != ".safetensors":
+        raise InputError(f"--output {args.output}: a voice bank's name ends in .safetensors.")
+    from reward_server.codecs.cosyvoice.config import TOKENS_A_SECOND
+    from reward_server.voices.build import settings_bank
+
+    bank = settings_bank(settings)
+    if args.output:
+        bank.save(args.output)
+    for voice in bank.voices:
+        print(f"{voice.name}\t{len(voice.prompt.tokens) / TOKENS_A_SECOND:.1f} s\t{voice.text}")
+    print(bank.summary(), file=sys.stderr)

@@ -1,0 +1,32 @@
+"""The folder of things that can be rebuilt."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from reward_server.errors import InputError
+
+
+@contextmanager
+def cache_entry(name: str) -> Iterator[Path]:
+    """Yield the entry's path, which may not exist yet, while other processes wait for it."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "speech-grpo"
+    path = Path(os.environ.get("SPEECH_GRPO_CACHE") or home) / name
+    lock = FileLock(f"{path}.lock")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except OSError as error:
+        raise InputError(
+            f"Cannot use the cache at {path.parent}: {error.strerror}. "
+            "Set SPEECH_GRPO_CACHE to a folder that you can write to."
+        ) from error
+    try:
+        yield path
+    finally:
+        lock.release()

@@ -1,0 +1,75 @@
+"""What goes into scoring and what comes out."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
+from typing import Literal
+
+import numpy as np
+
+from reward_server.errors import InputError
+
+Status = Literal["ok", "empty", "invalid_token", "too_long", "bad_text", "error"]
+POLICY_FAULTS: tuple[Status, ...] = ("empty", "invalid_token", "too_long")
+SPEECH_FIELDS = ("tokens", "completion", "audio", "transcript")
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """A text and one attempt to say it, given in exactly one of four forms."""
+
+    text: str
+    tokens: Sequence[int] | None = None  # speech codes from 0, not a tokenizer's ids
+    _: KW_ONLY
+    completion: str | None = None  # "<|s_12|><|s_345|>..."
+    audio: str | os.PathLike[str] | np.ndarray | None = None  # a file, or mono floats at 16 kHz
+    transcript: str | None = None
+    group: str | int | None = None  # rollouts of a group share a voice; the text by default
+    voice: str | None = None  # the name of a voice to use in place of the draw
+    seed: int | None = None  # in place of the scorer's seed, for the voice and the noise
+    truncated: bool = False  # the policy reached its token limit
+
+    def __post_init__(self) -> None:
+        for name in ("text", "completion", "transcript", "voice"):
+            value = getattr(self, name)
+            if not isinstance(value, str) and (value is not None or name == "text"):
+                raise InputError(f"{name} must be a string, not {type(value).__name__}.")
+        if self.seed is not None and not (
+            isinstance(self.seed, Integral) and 0 <= self.seed < 2**63
+        ):
+            raise InputError(f"seed is {self.seed!r}, but must be an integer from 0 to 2**63 - 1.")
+        given = [name for name in SPEECH_FIELDS if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise InputError(
+                f"Give exactly one of {', '.join(SPEECH_FIELDS)}; "
+                f"found {' and '.join(given) or 'none'}."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    status: Status
+    reward: float | None  # None when the status is `bad_text` or `error`
+    transcript: str | None = None
+    error_rate: float | None = None
+    voice: str | None = None
+    duration: float | None = None  # seconds of audio
+    message: str | None = None  # why the status is not `ok`
+
+    @classmethod
+    def failed(cls, status: Status, message: str) -> Score:
+        """Only the policy's own faults earn 0. Nothing was heard, so every unit is an error."""
+        if status in POLICY_FAULTS:
+            return cls(status=status, reward=0.0, transcript="", error_rate=1.0, message=message)
+        return cls(status=status, reward=None, message=message)
+
+
+class RowError(Exception):
+    """Ends one row's scoring with a status other than `ok`."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(status, message)
+        self.score = Score.failed(status, message)

@@ -1,0 +1,1 @@
+"""From a text and a transcript to a reward. Touches no tensors."""

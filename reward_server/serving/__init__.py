@@ -1,0 +1,1 @@
+"""The PyTriton server: its models, its worker processes, and starting it."""

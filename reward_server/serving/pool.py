@@ -1,0 +1,104 @@
+"""Sharing a batch among worker processes by estimated cost."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from reward_server.batching import balanced_shares
+from reward_server.records import Rollout, Score
+from reward_server.serving.worker import Job, Worker, score, transcribe
+from reward_server.settings import Settings
+
+# Costs are in tokens decoded.
+PROMPT_COST = 130
+SAMPLES_A_COST = 6400  # recognising takes about a tenth as long as decoding
+CHARACTERS_A_TOKEN = 10  # of a completion
+
+
+class WorkerPool:
+    """One process for each entry of `devices`. Calls may come from several threads."""
+
+    def __init__(
+        self, settings: Settings, devices: Sequence[str], *, decoder: bool, verbose: bool
+    ) -> None:
+        threads = max(len(os.sched_getaffinity(0)) // len(devices), 1)
+        self._workers = [
+            Worker(
+                replace(settings, device=device), threads=threads, decoder=decoder, verbose=verbose
+            )
+            for device in devices
+        ]
+        self._loads = [0] * len(devices)
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> WorkerPool:
+        """Returns once every worker's models are loaded and warm."""
+        with ExitStack() as started:
+            for worker in self._workers:
+                worker.start()
+                started.callback(worker.stop)
+            for worker in self._workers:
+                worker.wait()
+            started.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.stop()
+
+    def score(self, rollouts: Sequence[Rollout]) -> list[Score]:
+        # Equal rollouts go to one worker, which scores them once.
+        equals: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for row, rollout in enumerate(rollouts):
+            spoken = rollout.completion or tuple(rollout.tokens or ()) or row
+            equals[rollout.text, rollout.group, spoken].append(row)
+        bundles = list(equals.values())
+        return self._spread(score, rollouts, bundles, [_cost(rollouts[b[0]]) for b in bundles])
+
+    def transcribe(self, clips: Sequence[np.ndarray]) -> list[str | Score]:
+        costs = [1 + len(clip) // SAMPLES_A_COST for clip in clips]
+        return self._spread(transcribe, clips, [[row] for row in range(len(clips))], costs)
+
+    def _spread(
+        self,
+        job: Job,
+        items: Sequence[Any],
+        bundles: Sequence[Sequence[int]],
+        costs: Sequence[int],
+    ) -> list[Any]:
+        results: list[Any] = [None] * len(items)
+        with self._lock:
+            shares = balanced_shares(costs, self._loads)
+            added = [sum(costs[bundle] for bundle in share) for share in shares]
+            self._loads = [load + cost for load, cost in zip(self._loads, added, strict=True)]
+
+        def work(index: int) -> None:
+            rows = [row for bundle in shares[index] for row in bundles[bundle]]
+            try:
+                done = self._workers[index].run(job, [items[row] for row in rows])
+            finally:
+                with self._lock:
+                    self._loads[index] -= added[index]
+            for row, result in zip(rows, done, strict=True):
+                results[row] = result
+
+        with ThreadPoolExecutor(len(shares)) as threads:
+            list(threads.map(work, [index for index, share in enumerate(shares) if share]))
+        return results
+
+
+def _cost(rollout: Rollout) -> int:
+    if rollout.tokens is not None:
+        return PROMPT_COST + len(rollout.tokens)
+    if rollout.completion is not None:
+        return PROMPT_COST + len(rollout.completion) // CHARACTERS_A_TOKEN
+    return 1 + np.size(rollout.audio) // SAMPLES_A_COST if rollout.audio is not None else 1

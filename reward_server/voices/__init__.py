@@ -1,0 +1,1 @@
+"""Prompt data sets, and the bank of encoded voices made from one."""

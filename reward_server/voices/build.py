@@ -1,0 +1,94 @@
+"""Drawing voices from a source and encoding them, once."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import random
+from collections import Counter
+from pathlib import Path
+
+from tqdm import tqdm
+
+from reward_server.catalog import codec_folder
+from reward_server.codecs.cosyvoice.prompt_encoder import ENCODER_FILES, PromptEncoder
+from reward_server.errors import InputError
+from reward_server.files.audio import Audio
+from reward_server.files.cache import cache_entry
+from reward_server.settings import Settings
+from reward_server.voices.bank import VERSION, Voice, VoiceBank
+from reward_server.voices.clip import Clip, Source
+from reward_server.voices.sources import open_source
+
+logger = logging.getLogger(__name__)
+
+MIN_PROMPT_SECONDS = 0.5
+SILENT_RMS = 1e-4
+
+
+def settings_bank(settings: Settings) -> VoiceBank:
+    source = settings.prompt_source()
+    encoder = PromptEncoder(codec_folder(settings.model, ENCODER_FILES, settings.hub))
+    return voice_bank(source, encoder, settings.voices, settings.seed)
+
+
+def voice_bank(source_name: str, encoder: PromptEncoder, count: int, seed: int) -> VoiceBank:
+    """The bank that `source_name` is, or else up to `count` of its clips, through the cache."""
+    if source_name.endswith(".safetensors"):
+        bank = VoiceBank.load(Path(source_name).expanduser())
+        if bank.encoder != encoder.fingerprint:
+            raise InputError(
+                f"{source_name} was encoded for another model. "
+                "Rebuild it with `reward-server voices`."
+            )
+        return bank
+
+    source = open_source(source_name)
+    key = hashlib.sha256(repr((encoder.fingerprint, source.stamp, count, seed)).encode())
+    with cache_entry(f"voices/v{VERSION}-{key.hexdigest()[:32]}.safetensors") as path:
+        if path.exists():
+            try:
+                return VoiceBank.load(path)
+            except InputError as error:
+                logger.warning("%s. Rebuilding it.", error)
+        bank = _encode(source, encoder, count, seed)
+        if not bank.voices:
+            raise InputError(
+                f"--prompts {source_name} has no usable clip: it lists {len(source.clips)}, giving "
+                f"{bank.summary()}. Prompts are {MIN_PROMPT_SECONDS} to 30 s of speech."
+            )
+        bank.save(path)
+        return bank
+
+
+def _encode(source: Source, encoder: PromptEncoder, count: int, seed: int) -> VoiceBank:
+    order = list(range(len(source.clips)))
+    random.Random(seed).shuffle(order)
+    voices: dict[str, Voice] = {}
+    skipped: Counter[str] = Counter()
+    with tqdm(total=min(count, len(order)), desc="Encoding voices", delay=2, disable=None) as bar:
+        for index in order:
+            clip = source.clips[index]
+            try:
+                audio = _usable_audio(clip)
+            except InputError as reason:
+                logger.debug("Skipping the prompt %s: %s", clip.name, reason)
+                skipped[str(reason)] += 1
+                continue
+            name = f"{clip.name}#{index}" if clip.name in voices else clip.name
+            voices[name] = Voice(name, clip.text, encoder(audio))
+            bar.update()
+            if len(voices) == count:
+                break
+    return VoiceBank(list(voices.values()), encoder.fingerprint, dict(skipped))
+
+
+def _usable_audio(clip: Clip) -> Audio:
+    audio = clip.read()
+    if audio.seconds < MIN_PROMPT_SECONDS:
+        raise InputError(f"it is shorter than {MIN_PROMPT_SECONDS} s")
+    if audio.samples.std() < SILENT_RMS:
+        raise InputError("it is silent")
+    # Some data sets store integer samples as floats.
+    peak = abs(audio.samples).max()
+    return Audio(audio.samples / peak, audio.rate) if peak > 2 else audio

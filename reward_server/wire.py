@@ -1,0 +1,22 @@
+"""The `reward` model's tensors, as both the client and the server know them."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, fields
+
+from reward_server.records import Score
+
+REWARD_MODEL = "reward"
+NO_SEED = -1  # use the server's own
+NO_REWARD = -1.0  # Triton's JSON has neither null nor NaN
+
+
+def score_to_json(score: Score) -> str:
+    return json.dumps(asdict(score))
+
+
+def score_from_json(details: str) -> Score:
+    """Fields that a newer server has added are passed over."""
+    known = {field.name for field in fields(Score)}
+    return Score(**{name: value for name, value in json.loads(details).items() if name in known})
