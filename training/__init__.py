@@ -1,0 +1,1 @@
+"""The `speech-grpo` command: training a policy on the reward server's scores."""

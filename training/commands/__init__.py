@@ -1,0 +1,1 @@
+"""The `speech-grpo` command. Heavy imports wait until a subcommand runs."""

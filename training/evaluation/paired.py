@@ -1,0 +1,43 @@
+"""Two sets of scores for the same texts, and how sure their difference is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from reward_server.errors import SpeechGrpoError
+from reward_server.records import Score
+
+RESAMPLES = 10_000
+
+
+def compare(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
+    """Means over the texts that both could score, with a paired bootstrap of each change."""
+    pairs = [
+        pair for pair in zip(before, after, strict=True) if None not in (s.reward for s in pair)
+    ]
+    if not pairs:
+        raise SpeechGrpoError("No held-out text was scored both before and after.")
+    result: dict[str, Any] = {
+        "before": {},
+        "after": {},
+        "change": {"texts": len(pairs), "unscored": len(before) - len(pairs)},
+    }
+    for name in ("reward", "error_rate"):
+        old, new = np.array([[getattr(score, name) for score in pair] for pair in pairs]).T
+        result["before"][name], result["after"][name] = float(old.mean()), float(new.mean())
+        result["change"][name] = {
+            "mean": float((new - old).mean()),
+            "relative": float(new.mean() / old.mean() - 1) if old.any() else None,
+            "interval": mean_interval(new - old),
+        }
+    return result
+
+
+def mean_interval(values: np.ndarray) -> list[float]:
+    """The 95% percentile bootstrap interval of the mean."""
+    rng = np.random.default_rng(0)
+    means = [rng.choice(values, len(values)).mean() for _ in range(RESAMPLES)]
+    return [float(edge) for edge in np.quantile(means, [0.025, 0.975])]

@@ -1,0 +1,1 @@
+"""GRPO on TRL: the recipe, the rewards, and the run folder."""

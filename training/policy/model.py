@@ -1,0 +1,34 @@
+"""Qwen2 with the biased output head that CosyVoice2 was trained with.
+
+The stock class has no place for the bias and discards it. Importing this module registers
+the class with transformers.
+"""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Config, Qwen2ForCausalLM
+
+# The bias of every row that is not speech. Minus infinity would make the entropy NaN.
+MASKED = -10000.0
+
+
+class SpeechQwen2Config(Qwen2Config):
+    model_type = "speech_qwen2"
+    auto_map: ClassVar[dict[str, str]] = {}  # TRL reads it for a class that transformers lacks
+
+
+class SpeechQwen2ForCausalLM(Qwen2ForCausalLM):
+    config_class = SpeechQwen2Config
+    _tied_weights_keys: Any = None
+
+    def __init__(self, config: SpeechQwen2Config) -> None:
+        super().__init__(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size)
+        self.post_init()
+
+
+AutoConfig.register(SpeechQwen2Config.model_type, SpeechQwen2Config, exist_ok=True)
+AutoModelForCausalLM.register(SpeechQwen2Config, SpeechQwen2ForCausalLM, exist_ok=True)
