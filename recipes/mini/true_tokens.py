@@ -1,0 +1,34 @@
+"""Write the true tokens of some sentences as a file for `reward-server score`.
+
+Scoring it shows how well the decoder speaks, and a recogniser hears, with no policy involved.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+from pathlib import Path
+
+from data import Book
+from phonetics import spoken
+
+from reward_server.files.atomic import write_json_lines
+from training.grpo.texts import read_texts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the output of label.py")
+    parser.add_argument("--sentences", default="mini:held_out")
+    parser.add_argument("--count", type=int, default=50)
+    parser.add_argument("--output", type=Path, required=True)
+    args = parser.parse_args()
+    timing, rng = Book.read(args.data).timing, random.Random(0)
+    texts = read_texts(args.sentences)[: args.count]
+    write_json_lines(
+        args.output, ({"text": t, "tokens": timing.speak(spoken(t), rng)} for t in texts)
+    )
+
+
+if __name__ == "__main__":
+    main()
