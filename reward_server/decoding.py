@@ -17,7 +17,7 @@ from reward_server.runtime.graphs import BUCKETS
 
 logger = logging.getLogger(__name__)
 
-HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tensorrt": torch.float16}
 # Relative L2 error against fp32. Rounding gives about 2e-3 in fp16 and 2e-2 in bf16; a wrong
 # mask, schedule or speaker gives 0.1 or more.
 SELF_TEST_LIMIT = 4e-2
@@ -41,31 +41,33 @@ class Decoding:
     def __init__(self, decoder: Decoder, backend: str, probe: Prompt) -> None:
         """`probe` is a real prompt on the decoder's device, which the self-test speaks."""
         self.exact = self.fast = decoder
-        self.backend = "fp32"
-        if backend in HALF_TYPES:
-            failure = self._accelerate(backend, probe)
-            if failure is None:
-                self.backend = backend
-            else:
-                self.fast = decoder
-                logger.warning(
-                    "The %s decoder FAILED its self-test (%s). Falling back to fp32: rewards stay "
-                    "right, but come many times more slowly. Try another --backend.",
-                    backend,
-                    failure,
-                )
+        self.backend, self.verdict = backend, "not needed"
+        if backend != "fp32" and not self._accelerate(probe):
+            logger.warning(
+                "The %s decoder FAILED its self-test (%s). Falling back to fp32: rewards stay "
+                "right, but come many times more slowly. Try another --backend.",
+                *(backend, self.verdict),
+            )
+            self.fast, self.backend = decoder, "fp32"
 
-    def _accelerate(self, backend: str, probe: Prompt) -> str | None:
-        """Build the fast decoder, which also compiles every kernel. Say what is wrong, if any."""
+    def _accelerate(self, probe: Prompt) -> bool:
+        """Build the fast decoder and say whether it is sound. This also compiles every kernel."""
         try:
-            self.fast = self.exact.accelerated(HALF_TYPES[backend])
+            self.fast = self.exact.accelerated(HALF_TYPES[self.backend])
+            if self.backend == "tensorrt":
+                from reward_server.codecs.cosyvoice.tensorrt_flow import use_tensorrt
+
+                use_tensorrt(self.fast.flow)
             parity = self.self_test(probe)
         except Exception as error:  # a compiler or driver can fail in any way
             logger.debug("Self-test traceback", exc_info=True)
-            return f"{type(error).__name__}: {error}"
-        if parity.within(SELF_TEST_LIMIT):
-            return None
-        return f"mel error {parity.mel:.2g}, waveform error {parity.waveform:.2g}"
+            self.verdict = f"{type(error).__name__}: {error}"
+            return False
+        self.verdict = (
+            f"mel error {parity.mel:.1e}, waveform error {parity.waveform:.1e}, "
+            f"limit {SELF_TEST_LIMIT:.0e}"
+        )
+        return parity.within(SELF_TEST_LIMIT)
 
     def self_test(self, probe: Prompt) -> Parity:
         """Small and large batches run on different kernels, so it takes one of each."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
+
 import torch
 
 from reward_server.errors import InputError
+from reward_server.extras import explain_missing
 from reward_server.settings import Settings
 
 
@@ -30,6 +33,10 @@ def usable_devices(settings: Settings, *, decoding: bool) -> list[str]:
 
 def choose_backend(settings: Settings, device: torch.device) -> str:
     if device.type == "cuda":
+        if settings.backend == "tensorrt":
+            with explain_missing("tensorrt"):
+                importlib.import_module("onnx")
+                importlib.import_module("tensorrt")
         return "fp16" if settings.backend == "auto" else settings.backend
     if settings.backend not in ("auto", "fp32"):
         raise InputError(f"--backend {settings.backend} needs a GPU. A CPU runs fp32.")

@@ -35,7 +35,7 @@ class Scorer:
         self._lock = threading.Lock()
 
     @cached_property
-    def _hearing(self) -> Hearing:
+    def hearing(self) -> Hearing:
         with explain_missing("scorer"):
             from reward_server.hearing import Hearing
         return Hearing(self._settings)
@@ -43,7 +43,7 @@ class Scorer:
     def warm_up(self, *, decoder: bool = True) -> None:
         """Load the models and compile their kernels now, and not in the first call."""
         with self._lock:
-            self._hearing.warm_up(decoder=decoder)
+            self.hearing.warm_up(decoder=decoder)
 
     def score(self, rollouts: Iterable[Rollout]) -> list[Score]:
         """One score a rollout, in order. A row that cannot be scored says so in its status."""
@@ -53,7 +53,7 @@ class Scorer:
     def transcribe(self, clips: Iterable[np.ndarray]) -> list[str | None]:
         """Transcripts of mono 16 kHz clips; None for a clip that could not be heard."""
         with self._lock:
-            heard = self._hearing.hear_audio([read_speech(clip) for clip in clips])
+            heard = self.hearing.hear_audio([read_speech(clip) for clip in clips])
         return [None if isinstance(row, RowError) else row.transcript for row in heard]
 
     def speak(self, rollouts: Iterable[Rollout]) -> tuple[list[np.ndarray | None], int]:
@@ -65,8 +65,8 @@ class Scorer:
                     wanted.append(self._utterance(rollout))
                 except RowError:
                     wanted.append(None)
-            audio = self._hearing.speak([u for u in dict.fromkeys(wanted) if u is not None])
-            return [audio[u] if u else None for u in wanted], self._hearing.voicing.sample_rate
+            audio = self.hearing.speak([u for u in dict.fromkeys(wanted) if u is not None])
+            return [audio[u] if u else None for u in wanted], self.hearing.voicing.sample_rate
 
     def _score(self, rollouts: Sequence[Rollout]) -> list[Score]:
         scores: dict[int, Score] = {}
@@ -92,9 +92,9 @@ class Scorer:
 
         if recorded:
             clips = list(recorded.values())
-            for row, heard in zip(recorded, self._hearing.hear_audio(clips), strict=True):
+            for row, heard in zip(recorded, self.hearing.hear_audio(clips), strict=True):
                 finish(row, heard, None)
-        for batch in self._hearing.hear_tokens(list(spoken)) if spoken else ():
+        for batch in self.hearing.hear_tokens(list(spoken)) if spoken else ():
             for utterance, heard in batch.items():
                 for row in spoken[utterance]:
                     finish(row, heard, utterance.voice)
@@ -102,7 +102,7 @@ class Scorer:
 
     def _utterance(self, rollout: Rollout) -> Utterance:
         codes = COSYVOICE2.audio_codes(COSYVOICE2.ids(rollout), self._settings.max_tokens)
-        return self._hearing.voicing.utterance(rollout, codes)
+        return self.hearing.voicing.utterance(rollout, codes)
 
     def _judge(
         self,

@@ -9,7 +9,8 @@ from pathlib import Path
 from reward_server.errors import InputError
 
 MINI = Path(__file__).parent / "mini"
-BACKENDS = ("auto", "fp16", "bf16", "fp32")
+MINI_VOICES = str(MINI / "voices/voices.tsv")
+BACKENDS = ("auto", "fp16", "bf16", "fp32", "tensorrt")
 HUBS = ("auto", "huggingface", "modelscope")
 REWARDS = ("default", "upstream")
 VOICE_DRAWS = ("group", "rollout")
@@ -25,7 +26,7 @@ class Preset:
     suits_cpu: bool = False
 
 
-_PRESETS = {"mini": Preset(asr="mini", prompts=str(MINI / "voices"), suits_cpu=True)}
+_PRESETS = {"mini": Preset(asr="mini", prompts=MINI_VOICES, suits_cpu=True)}
 
 
 @dataclass(frozen=True)

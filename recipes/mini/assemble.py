@@ -8,7 +8,8 @@ import itertools
 import json
 import shutil
 import zipfile
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import soundfile
@@ -159,17 +160,27 @@ def write_recogniser(weights: Path, book: Book, folder: Path) -> None:
     write_json(folder / "configuration.json", index | {"file_path_metas": files})
 
 
-def write_voices(data: Path, folder: Path) -> None:
+def write_voices(data: Path, book: Book, folder: Path) -> None:
     """Short whole sentences, since a prompt costs the flow as much as a rollout of its length."""
     speech = Speech.read(data, torch.device("cpu"))
-    stops = [start + 1 for unit, start, _ in speech.spans if unit in "。？！"]
-    written = [0] * (int(speech.voice.max()) + 1)
-    for start, end in itertools.pairwise(stops):
+    texts = {_toneless(units): text for text, units in book.sentences}
+    stops = [at for at, (unit, _, _) in enumerate(speech.spans) if unit in "。？！"]
+    written: Counter[int] = Counter()
+    lines = ["audio\ttext"]
+    for before, last in itertools.pairwise(stops):
+        start, end = speech.spans[before][1] + 1, speech.spans[last][1] + 1
+        text = texts.get(_toneless(unit for unit, _, _ in speech.spans[before + 1 : last + 1]))
         voice = int(speech.voice[start])
-        if end - start in CLIP_TOKENS and written[voice] < CLIPS_A_VOICE:
+        if text and end - start in CLIP_TOKENS and written[voice] < CLIPS_A_VOICE:
             written[voice] += 1
-            path = folder / f"{'abc'[voice]}{written[voice]}.flac"
-            soundfile.write(path, speech.audio[start:end].flatten().numpy(), SAMPLE_RATE)
+            name = f"{'abc'[voice]}{written[voice]}.flac"
+            soundfile.write(folder / name, speech.audio[start:end].flatten().numpy(), SAMPLE_RATE)
+            lines.append(f"{name}\t{text}")
+    (folder / "voices.tsv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _toneless(units: Iterable[str]) -> tuple[str, ...]:
+    return tuple(unit.rstrip("12345") for unit in units)
 
 
 def main() -> None:
@@ -187,7 +198,7 @@ def main() -> None:
     write_prompt_encoders(args.weights, codec)
     write_policy(load(args.weights / "policy.pt")[args.policy_step], book, codec)
     write_recogniser(args.weights, book, recogniser)
-    write_voices(args.data, voices)
+    write_voices(args.data, book, voices)
 
 
 if __name__ == "__main__":

@@ -95,9 +95,10 @@ def main() -> None:
 
     snapshots = {}
     for step in fit(model.parameters(), [loss], args.seconds, rate=2e-3):
-        if step in (250, 300, 350, 400, 500, 700):
+        if step in (300, 400, 500):
             snapshots[step] = {k: v.half().cpu() for k, v in model.state_dict().items()}
-    snapshots[0] = {k: v.half().cpu() for k, v in model.state_dict().items()}
+        if step == 500:
+            break
     torch.save(snapshots, args.output / "policy.pt")
 
 

@@ -43,7 +43,7 @@ class Benchmark:
         warm_up = typical_step(len(groups), seed=1)
         self._filler = Filler([*groups, *warm_up])
         self._scorer = Scorer(**asdict(settings))
-        self._hearing = hearing = self._scorer._hearing
+        self._hearing = hearing = self._scorer.hearing
         self._device = hearing.device
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -161,7 +161,7 @@ class Benchmark:
         with ops.unfused():
             plain = decoding.exact
             if decoding.backend != "fp32":
-                plain = plain.accelerated(HALF_TYPES.get(decoding.backend, torch.float16))
+                plain = plain.accelerated(HALF_TYPES[decoding.backend])
             plain(*self._voicing.inputs([median]))
             each = self._timed(lambda: [plain(*self._voicing.inputs([u])) for u in sample])
             graphed = self._graphed_solver(plain, median) if self._device.type == "cuda" else None

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from reward_server.runtime.packing import Packing
+from reward_server.runtime.padding import Padding
 
 _fusing = ContextVar("fusing", default=True)
 
@@ -90,7 +91,7 @@ def conv(
 
 
 def _convolve(x: Tensor, taps: Tensor, bias: Tensor, left: int, dilation: int) -> Tensor:
-    frames, reach = len(x), (taps.shape[1] - 1) * dilation
+    frames, reach = x.shape[0], (taps.shape[1] - 1) * dilation
     if x.is_cuda and not torch.is_grad_enabled():
         # cuDNN plans anew for every length and rounds to TF32; matrix products do neither.
         padded = F.pad(x, (0, 0, left, reach - left))
@@ -131,7 +132,7 @@ def project_and_feed_forward(
 
         x = linear(attended, project, residual=x)
         return linear(linear(layer_norm(x, norm), expand, gelu=True), contract, residual=x)
-    if is_fused(x, x.shape[1]) and attended.shape[1] % 32 == 0:
+    if is_fused(x, x.shape[1]) and attended.shape[1] % 64 == 0:
         from reward_server.runtime.kernels import transformer as kernels
 
         return kernels.project_and_feed_forward(
@@ -143,7 +144,7 @@ def project_and_feed_forward(
 
 def attention(
     qkv: Tensor,
-    packing: Packing,
+    packing: Packing | Padding,
     heads: int,
     relative: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> Tensor:
@@ -153,6 +154,9 @@ def attention(
     [2L - 1, width] and its row L - 1 + i - j belongs to query i and key j. The biases are
     [heads, head width]. The gaps of the result are undefined.
     """
+    if isinstance(packing, Padding):
+        rows = qkv.reshape(*packing.mask.shape, -1)
+        return _attend(rows, heads, relative, packing.mask).flatten(0, 1)
     if is_fused(qkv, qkv.shape[1] // (3 * heads)):
         from reward_server.runtime.kernels import attention as kernels
 
@@ -166,9 +170,14 @@ def attention(
     return packing.pack([_attend(row[None], heads, relative)[0] for row in packing.unpack(qkv)])
 
 
-def _attend(qkv: Tensor, heads: int, relative: tuple[Tensor, Tensor, Tensor] | None) -> Tensor:
-    """[batch, length, 3 x width] to [batch, length, width]."""
-    q, k, v = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+def _attend(
+    qkv: Tensor,
+    heads: int,
+    relative: tuple[Tensor, Tensor, Tensor] | None,
+    keys: Tensor | None = None,
+) -> Tensor:
+    """[batch, length, 3 x width] to [batch, length, width]. `keys` is false for padding."""
+    q, k, v = qkv.reshape(*qkv.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4)
     bias = None
     if relative is not None:
         table, content_bias, position_bias = relative
@@ -179,4 +188,7 @@ def _attend(qkv: Tensor, heads: int, relative: tuple[Tensor, Tensor, Tensor] | N
         distance = index[:, None] - index + length - 1
         bias = by_distance.gather(3, distance.expand(*q.shape[:2], -1, -1))
         q = q + content_bias[:, None]
+    if keys is not None:
+        absent = torch.zeros_like(keys, dtype=q.dtype).masked_fill(~keys, -torch.inf)[:, None, None]
+        bias = absent if bias is None else bias + absent
     return F.scaled_dot_product_attention(q, k, v, attn_mask=bias).transpose(1, 2).flatten(2)

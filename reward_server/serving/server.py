@@ -51,11 +51,6 @@ class ServerOptions:
     verbose: bool
 
 
-@dataclass
-class _TritonConfig(TritonConfig):
-    log_info: bool = False  # PyTriton passes it on to Triton, but has no field for it
-
-
 def serve(settings: Settings, options: ServerOptions) -> None:
     """Serve until SIGINT or SIGTERM. Nothing listens before the models are warm."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -121,9 +116,8 @@ def _triton(options: ServerOptions) -> Triton:
     libraries = (sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH"))
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
     os.environ["PYTRITON_NO_TENSORSTORE"] = "1"  # with it, one empty rollout fails its batch
-    return Triton(
-        config=_TritonConfig(
-            log_info=options.verbose,
+    triton = Triton(
+        config=TritonConfig(
             http_address=options.host,
             http_port=options.http_port,
             grpc_address=options.host,
@@ -132,6 +126,8 @@ def _triton(options: ServerOptions) -> Triton:
             metrics_port=options.metrics_port,
         )
     )
+    triton._triton_server_config["log_info"] = options.verbose  # TritonConfig has no such field
+    return triton
 
 
 @contextmanager

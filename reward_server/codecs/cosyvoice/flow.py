@@ -34,7 +34,7 @@ class Flow(nn.Module):
         self.speaker = nn.Linear(config.speaker_width, MEL_BINS)
         self.time = TimeEmbedding(config)
         self.estimator = Estimator(config)
-        self._graphed: Graphed | None = None
+        self.fast_estimator: Callable[[Tensor, Tensor, Packing], Tensor] | None = None
         noise = torch.randn(MEL_BINS, MAX_FRAMES, generator=torch.Generator().manual_seed(0))
         self.register_buffer("noise", noise.T.contiguous(), persistent=False)
         times = 1 - torch.cos(torch.linspace(0, 1, config.steps + 1) * 0.5 * math.pi)
@@ -47,7 +47,7 @@ class Flow(nn.Module):
         self.estimator.to(dtype)
         frame = self.noise.new_zeros(INPUT_WIDTH, dtype=dtype)
         if ops.is_fused(frame, self.config.estimator_width, self.config.estimator_head_width):
-            self._graphed = Graphed(self.estimator, frame, self.time(self.times)[0].to(dtype))
+            self.fast_estimator = Graphed(self.estimator, frame, self.time(self.times)[0].to(dtype))
 
     def forward(self, tokens: Sequence[Tensor], prompts: Sequence[Prompt]) -> list[Tensor]:
         """Each row's tokens [n] to its mel [2n, 80], without the prompt's frames."""
@@ -81,7 +81,7 @@ class Flow(nn.Module):
 
     def solve(self, conditions: Tensor, packing: Packing) -> Tensor:
         """Euler steps from noise to mel. Guidance packs an unconditioned copy of every row."""
-        estimate: Callable[..., Tensor] = self._graphed or self.estimator
+        estimate: Callable[..., Tensor] = self.fast_estimator or self.estimator
         dtype, guidance = self.estimator.out.weight.dtype, self.config.guidance
         layout = packing.twice if guidance else packing
         inputs = conditions.new_zeros(layout.size, INPUT_WIDTH, dtype=dtype)

@@ -1,4 +1,4 @@
-"""Normalisation and activations on an fp32 tile, for use inside kernels."""
+"""Normalisation and activations on a tile, for use inside kernels."""
 
 from __future__ import annotations
 
@@ -19,11 +19,20 @@ def layer_norm(x, gain, bias, EPSILON: tl.constexpr):
 
 @triton.jit
 def gelu(x):
-    """The tanh form on the hardware's tanh: as close to exact GELU as fp16 can show."""
-    inner = x * (0.7978845608 + 0.0356774081 * x * x)
-    tanh = tl.inline_asm_elementwise(
-        "tanh.approx.f32 $0, $1;", "=f,f", [inner], dtype=tl.float32, is_pure=True, pack=1
-    )
+    """The tanh form on the hardware's tanh, which differs from exact GELU by about as much as
+    fp16 rounds. An fp16 tile is taken two values at a time, and any other in fp32.
+    """
+    if x.dtype == tl.float16:
+        inner = x * (0.7978845608 + 0.0356774081 * x * x)
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f16x2 $0, $1;", "=r,r", [inner], dtype=tl.float16, is_pure=True, pack=2
+        )
+    else:
+        x = x.to(tl.float32)
+        inner = x * (0.7978845608 + 0.0356774081 * x * x)
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [inner], dtype=tl.float32, is_pure=True, pack=1
+        )
     half = 0.5 * x
     return half + half * tanh
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from reward_server.runtime.kernels import activations
 
 NORM_ROWS = 8
-# 96 KiB of shared memory at width 256, which every GPU since Ampere has.
 ROWS, STEP, WARPS, STAGES = 128, 32, 8, 3
 
 
@@ -55,6 +56,7 @@ def _project_and_feed_forward(
     EPSILON: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    PROJECT_STEP: tl.constexpr,
 ):
     half: tl.constexpr = x.dtype.element_ty
     first = tl.program_id(0) * ROWS
@@ -64,7 +66,7 @@ def _project_and_feed_forward(
     offsets = rows * WIDTH + channels[None, :]
 
     acc = tl.zeros([ROWS, WIDTH], tl.float32)
-    for at in range(0, ATTENDED, STEP):
+    for at in range(0, ATTENDED, PROJECT_STEP):
         acc = tl.dot(attended.load([first, at]), tl.trans(project.load([0, at])), acc)
     acc += tl.load(project_bias + channels).to(tl.float32)[None, :]
     residual = acc.to(half) + tl.load(x + offsets, inside, 0.0)
@@ -73,14 +75,19 @@ def _project_and_feed_forward(
     normed = activations.layer_norm(residual.to(tl.float32), gain, bias, EPSILON).to(half)
     acc = tl.zeros([ROWS, WIDTH], tl.float32)
     for at in range(0, HIDDEN, STEP):
-        hidden = tl.dot(normed, tl.trans(expand.load([at, 0])))
-        hidden += tl.load(expand_bias + at + tl.arange(0, STEP)).to(tl.float32)[None, :]
+        hidden = tl.dot(normed, tl.trans(expand.load([at, 0]))).to(half)
+        hidden += tl.load(expand_bias + at + tl.arange(0, STEP))[None, :]
         acc = tl.dot(activations.gelu(hidden).to(half), tl.trans(contract.load([0, at])), acc)
     result = (acc + tl.load(contract_bias + channels).to(tl.float32)[None, :]).to(half)
 
     tl.debug_barrier()
     result += tl.load(out + offsets, inside, 0.0)
     tl.store(out + offsets, tl.where(tl.load(live + rows, inside, 0) != 0, result, 0.0), inside)
+
+
+@cache
+def _shared_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
 
 
 def project_and_feed_forward(
@@ -95,9 +102,11 @@ def project_and_feed_forward(
     x, width = x.contiguous(), x.shape[1]
     out = torch.empty_like(x)
     tiles = TensorDescriptor.from_tensor
+    # At width 256, steps of 64 take 144 KiB of shared memory and steps of 32 take 96.
+    project_step = 64 if _shared_memory(x.device) >= 160 << 10 else 32
     _project_and_feed_forward[(triton.cdiv(len(x), ROWS),)](
-        *(x, tiles(attended.contiguous(), [ROWS, STEP]), live),
-        *(tiles(project.weight, [width, STEP]), project.bias, norm.weight, norm.bias),
+        *(x, tiles(attended.contiguous(), [ROWS, project_step]), live),
+        *(tiles(project.weight, [width, project_step]), project.bias, norm.weight, norm.bias),
         *(tiles(expand.weight, [STEP, width]), expand.bias),
         *(tiles(contract.weight, [width, STEP]), contract.bias, out, len(x)),
         WIDTH=width,
@@ -106,6 +115,7 @@ def project_and_feed_forward(
         EPSILON=norm.eps,
         ROWS=ROWS,
         STEP=STEP,
+        PROJECT_STEP=project_step,
         num_warps=WARPS,
         num_stages=STAGES,
     )

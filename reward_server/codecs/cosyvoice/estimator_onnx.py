@@ -1,0 +1,55 @@
+"""The flow's estimator as an ONNX file with a dynamic batch and length."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from reward_server.codecs.cosyvoice.estimator import INPUT_WIDTH, Estimator
+from reward_server.runtime.padding import Padding
+
+EXPORT_VERSION = 1  # part of an engine's cache key: raise it when the graph changes
+GAP = 2  # the frames that a causal convolution looks back
+
+
+class _OnPaddedRows(nn.Module):
+    def __init__(self, estimator: Estimator) -> None:
+        super().__init__()
+        self.estimator = estimator
+
+    def forward(self, x: Tensor, mask: Tensor, constants: Tensor) -> Tensor:
+        layout = Padding(torch.cat([torch.zeros_like(mask[:, :1])] * GAP + [mask], dim=1))
+        x = F.pad(x, (0, 0, GAP, 0))
+        out = self.estimator(layout.clear_gaps(x.reshape(-1, INPUT_WIDTH)), constants, layout)
+        return out.reshape(x.shape[0], x.shape[1], -1)[:, GAP:]
+
+
+@torch.no_grad()
+def export_estimator(estimator: Estimator, dtype: torch.dtype, path: Path) -> None:
+    """Inputs `x` [rows, frames, 320], `mask` [rows, frames] and `constants`, the embedded time
+    [stages, width]. Output `out` [rows, frames, 80]. The precision is in the file.
+    """
+    model = _OnPaddedRows(copy.deepcopy(estimator).to("cpu", dtype)).eval()
+    time = torch.zeros(len(estimator.middle) + 2, len(estimator.final_norm.bias), dtype=dtype)
+    example = (
+        torch.zeros(2, 5, INPUT_WIDTH, dtype=dtype),
+        torch.ones(2, 5, dtype=torch.bool),
+        time,
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the tracer remarks on every fixed width
+        torch.onnx.export(
+            model,
+            example,
+            path,
+            input_names=["x", "mask", "constants"],
+            output_names=["out"],
+            dynamic_axes={name: {0: "rows", 1: "frames"} for name in ("x", "mask", "out")},
+            opset_version=17,  # the first with LayerNormalization, which accumulates in fp32
+            dynamo=False,
+        )

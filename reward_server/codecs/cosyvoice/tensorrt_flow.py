@@ -1,0 +1,24 @@
+"""The flow's estimator on TensorRT."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import partial
+
+import torch
+
+from reward_server.codecs.cosyvoice.config import MEL_BINS
+from reward_server.codecs.cosyvoice.estimator_onnx import EXPORT_VERSION, export_estimator
+from reward_server.codecs.cosyvoice.flow import Flow
+from reward_server.runtime.padding import OnPaddedBatches
+from reward_server.runtime.tensorrt import LIMITS, TensorRtEngine
+
+
+def use_tensorrt(flow: Flow) -> None:
+    """`flow` is already in fp16. Its own estimator keeps the rows that are too long."""
+    digest = hashlib.sha256(repr((EXPORT_VERSION, flow.config.estimator_heads)).encode())
+    for tensor in flow.estimator.state_dict().values():
+        digest.update(tensor.cpu().contiguous().numpy().tobytes())
+    export = partial(export_estimator, flow.estimator, torch.float16)
+    engine = TensorRtEngine(export, digest.hexdigest())
+    flow.fast_estimator = OnPaddedBatches(engine, LIMITS, flow.estimator, MEL_BINS)

@@ -1,0 +1,34 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from reward_server import Rollout, Scorer
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+DATA = Path(__file__).parent / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPEECH_GRPO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYTRITON_HOME", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def readings():
+    """Right readings, in mini's tokens, of sentences that it was not trained on."""
+    lines = (DATA / "true_tokens.jsonl").read_text(encoding="utf-8").splitlines()
+    return [Rollout(**json.loads(line)) for line in lines]
+
+
+@pytest.fixture(scope="session")
+def scorer():
+    return Scorer("mini", device="cpu")

@@ -1,0 +1,113 @@
+"""The pipeline on a GPU, with mini. The real-size parity tests are in test_decoder_parity.py."""
+
+import importlib.util
+import statistics
+from dataclasses import replace
+
+import pytest
+import torch
+
+from reward_server import Scorer
+from reward_server.codecs.cosyvoice.decoder import Decoder
+from reward_server.commands.main import main
+from reward_server.serving.pool import WorkerPool
+from reward_server.settings import Settings
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_tensorrt = pytest.mark.skipif(not importlib.util.find_spec("tensorrt"), reason="needs TensorRT")
+
+
+@pytest.fixture(scope="module")
+def fast():
+    scorer = Scorer("mini", device="cuda")
+    scorer.warm_up()
+    return scorer
+
+
+@pytest.fixture(scope="module")
+def expected(scorer, readings):
+    return scorer.score(readings)
+
+
+def assert_agree(scores, expected):
+    """Rounding may flip a close call."""
+    assert {score.status for score in scores} == {"ok"}
+    changes = [abs(a.reward - b.reward) for a, b in zip(scores, expected, strict=True)]
+    assert statistics.fmean(changes) < 0.02
+
+
+def test_fp16_passes_its_self_test_and_agrees_with_the_cpu(fast, readings, expected):
+    assert fast.hearing.voicing.decoding.backend == "fp16"
+    assert_agree(fast.score(readings), expected)
+
+
+def test_no_length_or_batch_size_compiles_a_kernel_after_warm_up(fast, readings, monkeypatch):
+    import triton
+
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"])
+    )
+    for count, length in ((1, 1), (1, 16), (3, 33), (7, 128), (48, 300), (2, 2048)):
+        batch = [replace(r, tokens=(r.tokens * 99)[:length]) for r in readings[:count]]
+        assert {score.status for score in fast.score(batch)} == {"ok"}
+    assert compiled == []
+
+
+def test_a_batch_that_runs_out_of_memory_is_split(fast, readings, caplog):
+    batch = [replace(r, tokens=r.tokens * 4) for r in readings]
+    whole = fast.score(batch)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + (64 << 20)
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        squeezed = fast.score(batch)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "OutOfMemoryError" in caplog.text
+    assert_agree(squeezed, whole)
+
+
+def test_an_fp16_overflow_falls_back_loudly(readings, expected, monkeypatch, caplog):
+    accelerated = Decoder.accelerated
+
+    def overflowing(decoder, dtype):
+        half = accelerated(decoder, dtype)
+        half.flow.estimator.first.skip.bias.fill_(torch.inf)
+        return half
+
+    monkeypatch.setattr(Decoder, "accelerated", overflowing)
+    assert_agree(Scorer("mini", device="cuda").score(readings), expected)
+    assert "FAILED its self-test (mel error nan" in caplog.text
+
+
+def test_two_workers_share_one_gpu(readings, expected, capfd):
+    with WorkerPool(Settings("mini"), ["cuda:0"] * 2, decoder=True, verbose=True) as pool:
+        assert_agree(pool.score(readings), expected)
+    assert capfd.readouterr().err.count(" takes ") == 2
+
+
+def test_check_compares_the_backend_with_fp32(capsys):
+    main(["check", "--model", "mini"])
+    printed = capsys.readouterr().out
+    assert "fp16, against fp32" in printed
+    assert "The check passed" in printed
+
+
+@needs_tensorrt
+def test_tensorrt_agrees_with_the_cpu_and_caches_its_engine(readings, expected, caplog):
+    caplog.set_level("INFO", "reward_server")
+    for _ in range(2):
+        scorer = Scorer("mini", backend="tensorrt")
+        assert_agree(scorer.score(readings), expected)
+        assert scorer.hearing.voicing.decoding.backend == "tensorrt"
+    assert caplog.text.count("Building a TensorRT engine") == 1
+
+
+@needs_tensorrt
+def test_tensorrt_takes_rows_within_each_profile_and_beyond_both(readings):
+    voicing = Scorer("mini", backend="tensorrt").hearing.voicing
+    tokens = [(readings[0].tokens * 99)[:length] for length in (1, 400, 1400, 2048)]
+    prompts = [next(iter(voicing.prompts.values()))] * len(tokens)
+    assert voicing.decoding.backend == "tensorrt"
+    assert voicing.decoding.parity(tokens, prompts).mel < 5e-3
