@@ -128,7 +128,7 @@ def write_recogniser(weights: Path, book: Book, folder: Path) -> None:
         f"<Rescale> 560 560\n<LearnRateCoef> 0 [ {scale} ]\n</Nnet>\n"
     )
 
-    model = sentencepiece_model_pb2.ModelProto()
+    model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     kinds = model.SentencePiece
     special = dict.fromkeys(CONTROL_PIECES, kinds.CONTROL) | dict.fromkeys(TAGS, kinds.USER_DEFINED)
     for piece in pieces(book):
@@ -188,7 +188,6 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the output of label.py")
     parser.add_argument("weights", type=Path, help="the output of the training steps")
     parser.add_argument("--output", type=Path, default=MINI)
-    parser.add_argument("--policy-step", type=int, default=0)
     args = parser.parse_args()
     codec, recogniser, voices = (args.output / n for n in ("cosyvoice2", "sensevoice", "voices"))
     for folder in (codec, recogniser, voices):
@@ -196,7 +195,7 @@ def main() -> None:
     book = Book.read(args.data)
     write_decoder(args.weights, codec)
     write_prompt_encoders(args.weights, codec)
-    write_policy(load(args.weights / "policy.pt")[args.policy_step], book, codec)
+    write_policy(load(args.weights / "policy.pt"), book, codec)
     write_recogniser(args.weights, book, recogniser)
     write_voices(args.data, book, voices)
 

@@ -28,7 +28,7 @@ TRAINING_SENTENCES = Path(__file__).parents[2] / "reward_server/mini/sentences/t
 
 
 def readings(text: str) -> list[str]:
-    return lazy_pinyin(text, style=Style.TONE3, neutral_tone_with_five=True, errors=list)
+    return lazy_pinyin(text, style=Style.TONE3, neutral_tone_with_five=True, errors=list)  # type: ignore[arg-type]
 
 
 def rare_syllables_first(sentences: list[str], count: int) -> list[str]:

@@ -52,7 +52,10 @@ class Speech:
         tokens: list[int] = []
         pitch, voice, spans = [], [], []
         for passage in (passages[path] for path in paths):
-            spans += [(unit, len(tokens) + start, n) for unit, start, n in passage["spans"]]
+            count = len(passage["tokens"])
+            for unit, start, n in passage["spans"]:  # the last pause may lie in trimmed silence
+                start = min(start, count - 1)
+                spans.append((unit, len(tokens) + start, min(n, count - start)))
             tokens += passage["tokens"]
             pitch += passage["pitch"]
             voice += [voices.index(passage["voice"])] * len(passage["tokens"])

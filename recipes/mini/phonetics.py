@@ -9,6 +9,7 @@ import itertools
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from pypinyin import Style, lazy_pinyin
 
@@ -25,10 +26,13 @@ USED_CODES = FIRST_FINAL + len(FINALS) * TONES * FINAL_PARTS
 PAUSES = "，、。？！"
 
 
+_each: Any = list  # each character that has no reading stands for itself
+
+
 def spoken(text: str) -> list[str]:
     """A syllable or a pause for each character, with tone sandhi as a speaker applies it."""
     return lazy_pinyin(
-        text, style=Style.TONE3, neutral_tone_with_five=True, tone_sandhi=True, errors=list
+        text, style=Style.TONE3, neutral_tone_with_five=True, tone_sandhi=True, errors=_each
     )
 
 

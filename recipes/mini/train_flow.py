@@ -22,7 +22,7 @@ TYPICAL_MEL = -5.5
 
 
 def main() -> None:
-    args = arguments(__doc__, seconds=240)
+    args = arguments(__doc__, seconds=135)
     device = args.device
     speech, speakers = Speech.read(args.data, device), speaker_vectors(device)
     flow = Flow(read_config(Path(__file__).parent).flow).to(device)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections import Counter
 
 import torch
 from data import Book
-from fit import arguments, fit, mixed_precision
+from fit import arguments, fit, mixed_precision, save_weights
 from phonetics import PAUSES, USED_CODES
 from tokenizers import pre_tokenizers
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import Qwen2Config, Qwen2Model
 
+# Stopped early on purpose, so that it still makes mistakes for GRPO to mend. After 6,000 steps
+# it gets 1% of its syllables wrong, and after these about 7%.
+STEPS = 700
 LENGTH = 128
 IGNORED = -100
 # Rows of the training-time table. Text follows.
@@ -62,7 +66,8 @@ def examples(book: Book, count: int, rng: random.Random) -> tuple[Tensor, Tensor
         split = next(p for p in ([s], [s[:2], s[2]], list(s)) if p[0] in vocabulary)
         text_ids[character] = [FIRST_TEXT + vocabulary[piece] for piece in split]
 
-    inputs, targets = [], []
+    inputs: list[list[int]] = []
+    targets = []
     while len(inputs) < count:
         share = rng.choice((0, 0, 0.15, 0.6))
         pairs = zip(*rng.choice(book.sentences), strict=True)
@@ -79,7 +84,7 @@ def examples(book: Book, count: int, rng: random.Random) -> tuple[Tensor, Tensor
 
 
 def main() -> None:
-    args = arguments(__doc__, seconds=120)
+    args = arguments(__doc__, seconds=3600)
     device, book = args.device, Book.read(args.data)
     inputs, targets = (t.to(device) for t in examples(book, 2500 * args.batch, random.Random(0)))
     backbone = Qwen2Model(backbone_config(FIRST_TEXT + len(text_vocabulary(book)[0])))
@@ -93,13 +98,9 @@ def main() -> None:
             hidden = backbone(inputs[rows], {"full_attention": None}, use_cache=False)[0]
             return F.cross_entropy(head(hidden).flatten(0, 1), targets[rows].flatten())
 
-    snapshots = {}
-    for step in fit(model.parameters(), [loss], args.seconds, rate=2e-3):
-        if step in (300, 400, 500):
-            snapshots[step] = {k: v.half().cpu() for k, v in model.state_dict().items()}
-        if step == 500:
-            break
-    torch.save(snapshots, args.output / "policy.pt")
+    for _ in itertools.islice(fit(model.parameters(), [loss], args.seconds, rate=2e-3), STEPS):
+        pass
+    save_weights(model, args.output / "policy.pt")
 
 
 if __name__ == "__main__":

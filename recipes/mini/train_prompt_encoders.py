@@ -54,7 +54,7 @@ class SpeakerNetwork(nn.Module):
 
 
 def main() -> None:
-    args = arguments(__doc__, seconds=60)
+    args = arguments(__doc__, seconds=20)
     device = args.device
     speech, speakers = Speech.read(args.data, device), speaker_vectors(device)
     tokenizer, speaker = Tokenizer().to(device), SpeakerNetwork().to(device)

@@ -73,7 +73,8 @@ def decoded(
     speakers, syllables = speaker_vectors(decoder.device), list(book.characters)
     pauses = [start + 1 for unit, start, _ in speech.spans[:-40] if unit in PAUSES]
     voices = speech.voice.tolist()
-    scripts, rows, prompts = [], [], []
+    rows: list[list[int]] = []
+    scripts, prompts = [], []
     while len(rows) < count:
         units = script(book, syllables, rng)
         tokens = book.timing.speak(units, rng)
@@ -104,7 +105,7 @@ def recorded(speech: Speech, book: Book, count: int, rng: random.Random) -> Iter
 
 
 def main() -> None:
-    args = arguments(__doc__, seconds=120)
+    args = arguments(__doc__, seconds=90)
     device, rng = args.device, random.Random(0)
     speech, book = Speech.read(args.data, device), Book.read(args.data)
     decoder = Decoder(read_config(Path(__file__).parent))

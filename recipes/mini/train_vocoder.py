@@ -31,13 +31,13 @@ def spectral_loss(made: Tensor, real: Tensor, size: int) -> Tensor:
 
 
 def main() -> None:
-    args = arguments(__doc__, seconds=240)
+    args = arguments(__doc__, seconds=160)
     device = args.device
     speech = Speech.read(args.data, device)
     hift = Hift(read_config(Path(__file__).parent).hift).to(device)
     with torch.no_grad():
-        hift.filter.conv_pre.weight *= 0.3  # its input is far from zero
-        hift.filter.conv_post.weight *= 0.1
+        hift.filter.conv_pre.weight.mul_(0.3)  # its input is far from zero
+        hift.filter.conv_post.weight.mul_(0.1)
         hift.filter.conv_post.bias[: hift.config.fft_size // 2 + 1] = -3
         nn.init.constant_(hift.excitation.mix.weight, 1.0)
         nn.init.constant_(hift.pitch.out.bias, 1.0)
@@ -63,7 +63,7 @@ def main() -> None:
         return torch.stack(
             [
                 2 * F.l1_loss(prompt_mel(made, None), prompt_mel(real, None)),
-                sum(spectral_loss(made, real, size) for size in (256, 512, 1024)) / 3,
+                torch.stack([spectral_loss(made, real, size) for size in (256, 512, 1024)]).mean(),
                 F.l1_loss(predicted, measured) / PITCH_UNIT,
             ]
         )
@@ -72,7 +72,7 @@ def main() -> None:
         pass
     with torch.no_grad():
         for parameter in hift.pitch.out.parameters():
-            parameter *= PITCH_UNIT
+            parameter.mul_(PITCH_UNIT)
     save_weights(hift, args.output / "hift.pt")
 
 
