@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from reward_server import Rollout, Scorer
+from reward_server.serving.launch import running_server
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -32,3 +33,11 @@ def readings():
 @pytest.fixture(scope="session")
 def scorer():
     return Scorer("mini", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A real Triton server with default settings, and its log."""
+    log = tmp_path_factory.mktemp("server") / "server.log"
+    with running_server(["--model=mini", "--device=cpu", "--verbose"], log) as running:
+        yield running, log

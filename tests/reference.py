@@ -13,10 +13,14 @@ import torch
 SHARED = Path(os.environ.get("SPEECH_GRPO_SHARED", Path(__file__).parents[2] / "shared"))
 
 
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def shared_file(name):
     path = SHARED / name
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is absent")
+        unavailable(f"{path} is absent")
     return path
 
 
@@ -28,6 +32,11 @@ def synthetic_weights():
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def scoring_cases():
+    lines = shared_file("scoring/cases.jsonl").read_text(encoding="utf-8").splitlines()
+    return [json.loads(line) for line in lines]
 
 
 def manifest(name):

@@ -14,7 +14,9 @@ from reward_server.serving.pool import WorkerPool
 from reward_server.settings import Settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-needs_tensorrt = pytest.mark.skipif(not importlib.util.find_spec("tensorrt"), reason="needs TensorRT")
+needs_tensorrt = pytest.mark.skipif(
+    not importlib.util.find_spec("tensorrt"), reason="needs TensorRT"
+)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +48,9 @@ def test_no_length_or_batch_size_compiles_a_kernel_after_warm_up(fast, readings,
 
     compiled = []
     monkeypatch.setattr(
-        triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"])
+        triton.knobs.runtime,
+        "jit_post_compile_hook",
+        lambda **about: compiled.append(about["repr"]),
     )
     for count, length in ((1, 1), (1, 16), (3, 33), (7, 128), (48, 300), (2, 2048)):
         batch = [replace(r, tokens=(r.tokens * 99)[:length]) for r in readings[:count]]

@@ -45,7 +45,7 @@ def exported(request, decoder, tmp_path_factory):
 @pytest.mark.parametrize(
     ("cases", "limits", "batches"),
     [
-        (["long", "sft", "short"], [Limit(8, 100)], {(1, 78), (2, 46)}),
+        (["long", "sft", "short"], [Limit(8, 100)], {(2, 78), (4, 46)}),  # guidance doubles rows
         (["short", "long"], [Limit(1, 40)], {(1, 34)}),  # `long` is beyond the engine
     ],
 )

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,7 +27,8 @@ from reward_server.files.tagged_yaml import read_tagged_yaml
 from reward_server.files.text import read_text
 from reward_server.runtime.packing import upload
 
-with contextlib.redirect_stdout(None):  # funasr prints advice on ffmpeg, which we never use
+# On import funasr prints advice on ffmpeg, which we never use, and configures the root logger.
+with contextlib.redirect_stdout(None), mock.patch("logging.basicConfig"):
     from funasr.frontends.wav_frontend import load_cmvn
     from funasr.models.sense_voice.model import SenseVoiceSmall
 

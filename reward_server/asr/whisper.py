@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoTokenizer, WhisperForConditionalGeneration
+from transformers import AutoTokenizer, WhisperForConditionalGeneration, logging
 from transformers.modeling_outputs import BaseModelOutput
 
 from reward_server.audio.activity import speech_segments
@@ -21,6 +22,17 @@ WINDOW = 30 * RECOGNISER_RATE
 WINDOWS_A_BATCH = 8
 TOKENS_A_SECOND = 20  # well above fast Mandarin; it ends the loops that Whisper falls into
 NO_SPEECH_ABOVE = 0.6  # the threshold of Whisper's own decoder
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Whisper's `generate` warns, on every call, about arguments that it passes to itself."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 class Whisper:
@@ -35,7 +47,9 @@ class Whisper:
             model: Any = WhisperForConditionalGeneration.from_pretrained(
                 folder, dtype=torch.float32, use_safetensors=True
             )
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                folder, clean_up_tokenization_spaces=False
+            )
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load Whisper from {folder}: {error}") from error
         if not getattr(model.generation_config, "is_multilingual", False):
@@ -69,9 +83,13 @@ class Whisper:
         limits = [min(10 + TOKENS_A_SECOND * len(w) // RECOGNISER_RATE, 440) for w in windows]
         settings = copy.deepcopy(model.generation_config)
         settings.update(max_length=None, max_new_tokens=max(limits), do_sample=False, num_beams=1)
-        tokens = model.generate(
-            encoder_outputs=encoded, generation_config=settings, language="zh", task="transcribe"
-        )
+        with _quietly():
+            tokens = model.generate(
+                encoder_outputs=encoded,
+                generation_config=settings,
+                language="zh",
+                task="transcribe",
+            )
         texts: list[str | None] = []
         for row, limit, probability in zip(tokens, limits, no_speech, strict=True):
             if probability <= NO_SPEECH_ABOVE:  # each row's own limit, whatever its batch

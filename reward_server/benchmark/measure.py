@@ -101,7 +101,7 @@ class Benchmark:
             report["scaled"] = {"times": scale, **self._reward_run([*self._groups] * scale)}
         return report
 
-    def _reward_run(self, groups: Sequence[Group]) -> dict[str, float | None]:
+    def _reward_run(self, groups: Sequence[Group]) -> dict[str, Any]:
         rollouts, on_gpu = self._filler.rollouts(groups), self._device.type == "cuda"
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
@@ -128,7 +128,8 @@ class Benchmark:
             seconds[name] += self._timed(lambda: results.append(function(*args)))
             return results[0]
 
-        utterances, transcripts = self._utterances(rollouts), {}
+        utterances = self._utterances(rollouts)
+        transcripts: dict[Utterance, Any] = {}
         for batch in self._voicing.batches(utterances):
             tokens, prompts, seeds = self._voicing.inputs(batch)
             mels = stage("flow", decoding.fast.mels, tokens, prompts)

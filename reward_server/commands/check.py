@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    asked = Settings(**{"prompts": MINI_VOICES, "voices": CLIPS} | given_settings(args))
+    defaults: dict[str, Any] = {"prompts": MINI_VOICES, "voices": CLIPS}
+    asked = Settings(**defaults | given_settings(args))
     own = _read_own(args.rollouts) if args.rollouts else None
     from reward_server.checking import Drift, Trial, clip_rollouts, with_slips
     from reward_server.pipeline import Scorer

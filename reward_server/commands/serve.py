@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 from dataclasses import fields
+from typing import Any
 
 from reward_server.commands.flags import add_scorer_flags, given_settings, positive
 from reward_server.settings import Settings
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="0.0.0.0 lets any machine in (default: %(default)s)")
     for name, port in (("http", 8000), ("grpc", 8001), ("metrics", 8002)):
         add(f"--{name}-port", type=_port, default=port, metavar="PORT", help=f"(default: {port})")
-    counted = {"type": positive, "metavar": "N"}
+    counted: dict[str, Any] = {"type": positive, "metavar": "N"}
     add("--max-batch-size", default=256, help="rows a batch (default: %(default)s)", **counted)
     add("--number-of-devices", help="use at most N GPUs (default: all)", **counted)
     add(

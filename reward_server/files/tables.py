@@ -88,6 +88,7 @@ def _csv_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
     if len(set(named)) < len(named):
         raise InputError(f"{path}, line {header_line}: two columns have the same name.")
     lines = text.split("\n")[header_line:]
+    records: Iterator[tuple[int, list[str]]]
     if separator == "\t":  # TSV is seldom quoted, and a text may well begin with a quotation mark
         records = ((n, _tsv_cells(line)) for n, line in enumerate(lines, start=1))
     else:

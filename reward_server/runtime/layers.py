@@ -30,7 +30,7 @@ class Conv(nn.Module):
         self.left = (kernel - 1) * dilation // 2 if left is None else left
 
     def forward(self, x: Tensor, packing: Packing, **options: Any) -> Tensor:
-        taps = self.weight.mT.contiguous()
+        taps = self.weight.transpose(1, 2).contiguous()
         return ops.conv(
             x, packing, taps, self.bias, left=self.left, dilation=self.dilation, **options
         )

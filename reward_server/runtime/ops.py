@@ -104,7 +104,7 @@ def _convolve(x: Tensor, taps: Tensor, bias: Tensor, left: int, dilation: int) -
     image = x[None, None].permute(0, 3, 1, 2)
     weight = taps[:, None].permute(0, 3, 1, 2)
     y = F.conv2d(image, weight, bias, padding=(0, padding), dilation=(1, dilation))
-    return y[0, :, 0].T[padding - left : padding - left + frames].contiguous()
+    return y[0, :, 0].t()[padding - left : padding - left + frames].contiguous()
 
 
 def layer_norm(x: Tensor, norm: nn.LayerNorm) -> Tensor:

@@ -101,4 +101,6 @@ def _cost(rollout: Rollout) -> int:
         return PROMPT_COST + len(rollout.tokens)
     if rollout.completion is not None:
         return PROMPT_COST + len(rollout.completion) // CHARACTERS_A_TOKEN
-    return 1 + np.size(rollout.audio) // SAMPLES_A_COST if rollout.audio is not None else 1
+    return 1 + (
+        len(rollout.audio) // SAMPLES_A_COST if isinstance(rollout.audio, np.ndarray) else 0
+    )

@@ -104,7 +104,7 @@ def _check_ports(options: ServerOptions) -> None:
         try:
             socket.create_server((options.host, port)).close()
         except OSError as error:
-            reason = os.strerror(error.errno) if (error.errno or 0) > 0 else "unknown host"
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
             raise InputError(
                 f"Cannot listen on {options.host}:{port}: {reason}. "
                 f"Choose another --{name}-port or --host."

@@ -66,7 +66,8 @@ def from_native(
     stops = [first + stop for stop in COSYVOICE2.stop_ids]
     settings = {k: v for k, v in backbone.to_dict().items() if k not in ("model_type", "dtype")}
     settings |= {"vocab_size": len(table), "tie_word_embeddings": False}
-    config = SpeechQwen2Config(**settings | {"bos_token_id": None, "eos_token_id": stops[0]})
+    settings |= {"bos_token_id": None, "eos_token_id": stops[0]}
+    config = SpeechQwen2Config(**settings)
     model = SpeechQwen2ForCausalLM.from_pretrained(
         None, config=config, state_dict=state, dtype=torch.float32
     )

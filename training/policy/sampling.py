@@ -16,7 +16,7 @@ TEXTS_A_BATCH = 50
 
 def to_rollout(text: str, ids: Sequence[int], first: int, group: str | None = None) -> Rollout:
     """`ids` are the tokenizer's, and may run on past the stop. `first` is that of code 0."""
-    tokens = []
+    tokens: list[int] = []
     for token in (id_ - first for id_ in ids):
         if token in COSYVOICE2.stop_ids:
             return Rollout(text, tokens, group=group)

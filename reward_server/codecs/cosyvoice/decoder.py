@@ -33,8 +33,8 @@ class Decoder(nn.Module):
     @classmethod
     def load(cls, folder: Path, flow_steps: int | None = None) -> Decoder:
         decoder = cls(read_config(folder).with_steps(flow_steps))
-        for model, name in zip((decoder.flow, decoder.hift), DECODER_FILES, strict=True):
-            load_checkpoint(model, folder / name)
+        load_checkpoint(decoder.flow, folder / "flow.pt")
+        load_checkpoint(decoder.hift, folder / "hift.pt")
         return decoder
 
     @property

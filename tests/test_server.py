@@ -1,0 +1,186 @@
+"""A real Triton server, spoken to as upstream's clients speak to theirs."""
+
+import asyncio
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import aiohttp
+import numpy as np
+import psutil
+import pytest
+import requests
+import tritonclient.grpc as grpc
+
+from reward_server import RewardClient, RewardServerError
+from reward_server.files.audio import read_speech
+from reward_server.serving.launch import running_server
+from reward_server.settings import MINI
+
+
+def upstream_json(tokens, text, length=None):
+    lengths = [[len(tokens) if length is None else length]]
+    return {
+        "inputs": [
+            {"name": "TOKENS", "shape": [1, len(tokens)], "datatype": "INT32", "data": [tokens]},
+            {"name": "TOKEN_LENS", "shape": [1, 1], "datatype": "INT32", "data": lengths},
+            {"name": "GT_TEXT", "shape": [1, 1], "datatype": "BYTES", "data": [text]},
+        ]
+    }
+
+
+def post_all(url, payloads):
+    """All at once, each reduced to its first output's first value, as upstream's client does."""
+
+    async def post(session, payload):
+        route = f"{url}/v2/models/token2wav_asr/infer"
+        async with session.post(route, json=payload, params={"request_id": "0"}) as response:
+            assert response.status == 200, await response.text()
+            return (await response.json())["outputs"][0]["data"][0]
+
+    async def together():
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            return await asyncio.gather(*(post(session, payload) for payload in payloads))
+
+    return asyncio.run(together())
+
+
+def grpc_infer(running, model, **arrays):
+    inputs = []
+    for name, array in arrays.items():
+        kind = grpc.np_to_triton_dtype(array.dtype)
+        inputs.append(grpc.InferInput(name, array.shape, kind).set_data_from_numpy(array))
+    with grpc.InferenceServerClient(f"127.0.0.1:{running.grpc_port}") as client:
+        return client.infer(model, inputs)
+
+
+def padded(rows, dtype):
+    width = max(map(len, rows))
+    values = np.array([np.pad(row, (0, width - len(row))) for row in rows], dtype)
+    return values, np.array([[len(row)] for row in rows], np.int32)
+
+
+def strings(texts):
+    return np.array([[text.encode()] for text in texts], object)
+
+
+def test_upstreams_json(server, scorer, readings):
+    rollouts = [*readings[:3], replace(readings[3], text=readings[4].text)]
+    rewards = post_all(server[0].url, [upstream_json(r.tokens, r.text) for r in rollouts])
+    assert rewards == pytest.approx([score.reward for score in scorer.score(rollouts)])
+    assert rewards[3] < 0.05 < 0.5 < min(rewards[:3])
+
+
+def test_upstreams_tensors_over_grpc(server, scorer, readings):
+    tokens, lengths = padded([r.tokens for r in readings[:3]], np.int32)
+    texts = strings([r.text for r in readings[:3]])
+    reply = grpc_infer(server[0], "token2wav_asr", TOKENS=tokens, TOKEN_LENS=lengths, GT_TEXT=texts)
+    expected = scorer.score(readings[:3])
+    assert [output.name for output in reply.get_response().outputs] == ["REWARDS", "TRANSCRIPTS"]
+    assert reply.as_numpy("REWARDS").tolist() == [[pytest.approx(s.reward)] for s in expected]
+    assert reply.as_numpy("TRANSCRIPTS").tolist() == [[s.transcript.encode()] for s in expected]
+
+
+def test_sensevoice_over_grpc(server, scorer):
+    clips = [read_speech(MINI / f"voices/{name}.flac") for name in ("a1", "c1")]
+    audio, lengths = padded([*clips, np.full(500, np.nan), []], np.float32)
+    zeros = np.zeros((4, 1), np.int32)
+    reply = grpc_infer(
+        server[0], "sensevoice", WAV=audio, WAV_LENS=lengths, LANGUAGE=zeros, TEXT_NORM=zeros
+    )
+    heard = [text.decode() for (text,) in reply.as_numpy("TRANSCRIPTS")]
+    assert heard == [*scorer.transcribe(clips), "", ""]
+    assert "火车" in heard[1]
+
+
+def test_the_reward_model_tells_no_reward_from_zero(server):
+    reply = grpc_infer(
+        server[0],
+        "reward",
+        GT_TEXT=np.array([["你好".encode()], [b"..."], [b"\xff"]], object),
+        COMPLETION=strings(["", "<|s_1|>", "<|s_1|>"]),
+    )
+    assert reply.as_numpy("STATUS").ravel().tolist() == [b"empty", b"bad_text", b"error"]
+    assert reply.as_numpy("REWARDS").ravel().tolist() == [0, -1, -1]
+
+
+def test_128_single_requests_reach_the_decoder_in_at_most_8_batches(server, readings):
+    running, log = server
+    tokens = [token for rollout in readings for token in rollout.tokens]
+    payloads = [upstream_json(tokens[n : 2 * n + 1], "你好") for n in range(128)]
+    start = len(log.read_text())
+    assert len(post_all(running.url, payloads)) == 128
+    sizes = [int(n) for n in re.findall(r"Decoding a batch of (\d+)", log.read_text()[start:])]
+    assert sum(sizes) == 128
+    assert len(sizes) <= 8
+
+
+def test_a_bad_request_does_not_fail_those_batched_with_it(server, scorer, readings):
+    running, log = server
+    good = readings[0]
+    payloads = [
+        upstream_json(good.tokens, good.text),
+        upstream_json([], good.text),
+        upstream_json([151700], good.text),
+        upstream_json([1, 2], good.text, length=9),
+        upstream_json([1, 2], good.text, length=-1),
+        upstream_json([1, 2], ""),
+    ]
+    start = len(log.read_text())
+    expected = [pytest.approx(scorer.score([good])[0].reward), 0, 0, 0, 0, 0]
+    assert post_all(running.url, payloads) == expected
+    assert log.read_text()[start:].count("an unscored row got reward 0") == 4
+
+
+def test_it_listens_on_loopback_alone(server):
+    running, _ = server
+    processes = psutil.Process(running.process.pid).children(recursive=True)
+    listening = {c.laddr for p in processes for c in p.net_connections() if c.status == "LISTEN"}
+    assert {address.port for address in listening} >= {running.http_port, running.grpc_port}
+    assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+    assert "nv_inference" in requests.get(f"http://127.0.0.1:{running.metrics_port}/metrics").text
+
+
+def test_a_taken_port_is_named_before_anything_loads():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        command = ["serve", "--model=mini", f"--http-port={port}"]
+        result = subprocess.run(
+            [sys.executable, "-m", "reward_server", *command], capture_output=True
+        )
+    assert result.returncode == 1
+    assert f"Cannot listen on 127.0.0.1:{port}".encode() in result.stderr
+
+
+def test_a_failure_to_load_reaches_whoever_started_the_server(tmp_path):
+    flags = ["--model=mini", f"--prompts={tmp_path}/absent"]
+    with (
+        pytest.raises(RewardServerError, match="no such file"),
+        running_server(flags, tmp_path / "log"),
+    ):
+        pass
+
+
+def test_several_workers_share_the_work_survive_a_death_and_stop_cleanly(
+    tmp_path, scorer, readings
+):
+    log, expected = tmp_path / "server.log", scorer.score(readings[:12])
+    flags = ["--model=mini", "--device=cpu", "--verbose", "--model-name=token2wav_asr"]
+    flags += ["--number-of-instances-per-device=2", "--number-of-devices=8", "--max-batch-size=8"]
+    with running_server(flags, log) as running:
+        client = RewardClient(running.url)
+        assert client.score(readings[:12]) == expected
+        workers = set(re.findall(r"Worker (\d+) takes", log.read_text()))
+        assert len(workers) == 2
+        os.kill(int(workers.pop()), signal.SIGKILL)
+        assert client.score(readings[:12]) == expected
+        assert "Replacing it" in log.read_text()
+        children = psutil.Process(running.process.pid).children(recursive=True)
+    assert running.process.returncode == 0
+    time.sleep(1)
+    assert [p for p in children if p.is_running() and p.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,110 @@
+"""Short runs of the real TRL trainer. `scripts/quickstart` is the long one."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from safetensors.torch import load_file
+
+from reward_server import RewardServerError, Score
+from reward_server.serving.launch import free_ports
+from training.commands.main import main
+from training.evaluation.paired import compare
+from training.grpo.trainer import SpeechReward
+from training.policy.model import MASKED
+
+SHORT = ["device=cpu", "grpo.steps=2", "grpo.texts_per_step=3", "data.held_out_texts=4"]
+
+
+def train(output, *changes):
+    main(["train", "mini", f"--output={output}", *(f"--set={c}" for c in (*SHORT, *changes))])
+    rows = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    return json.loads((output / "summary.json").read_text()), rows
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    output = tmp_path_factory.mktemp("run")
+    return output, *train(output)
+
+
+def test_a_run_with_its_own_server_leaves_what_it_promises(run):
+    output, summary, metrics = run
+    assert [row["step"] for row in metrics] == [1, 2]
+    assert all(0.3 < row["reward"] <= 1 and row["unscored_share"] == 0 for row in metrics)
+    assert summary["change"]["texts"] == 4
+    assert set(summary["before"]) == set(summary["after"]) == {"reward", "error_rate"}
+    assert (output / "reward.png").read_bytes().startswith(b"\x89PNG")
+    assert "Ready: reward" in (output / "server.log").read_text()
+    for stage in ("before", "after"):
+        first = json.loads((output / f"held_out/{stage}.jsonl").read_text().splitlines()[0])
+        assert soundfile.info(output / f"audio/000_{stage}.wav").duration == first["duration"]
+
+
+def test_training_moves_the_weights_but_not_the_mask(run):
+    old, new = (
+        load_file(run[0] / name / "model.safetensors") for name in ("initial_policy", "policy")
+    )
+    assert not torch.equal(old["lm_head.weight"], new["lm_head.weight"])
+    assert torch.equal(old["lm_head.bias"] == MASKED, new["lm_head.bias"] == MASKED)
+
+
+@pytest.mark.parametrize("source", ["url", "in-process"])
+def test_every_source_of_rewards_trains_alike(run, server, tmp_path, source):
+    change = f"reward.url={server[0].url}" if source == "url" else "reward.mode=in-process"
+    summary, metrics = train(tmp_path, change)
+    assert summary["after"] == run[1]["after"]
+    assert [row["reward"] for row in metrics] == [row["reward"] for row in run[2]]
+
+
+def test_a_kl_penalty_loads_its_reference_model(server, tmp_path):
+    _, metrics = train(tmp_path, f"reward.url={server[0].url}", "grpo.kl=0.1")
+    assert metrics[0]["kl"] == pytest.approx(0, abs=1e-6)
+    assert metrics[1]["kl"] > 0
+
+
+def test_an_outage_stops_the_run_before_it_trains(tmp_path):
+    with pytest.raises(SystemExit, match="No scores from"):
+        train(tmp_path, f"reward.url=127.0.0.1:{free_ports(1)[0]}", "reward.retries=0")
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(SystemExit, match="already holds files"):
+        train(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_an_unscored_rollout_is_none_and_a_step_of_them_raises():
+    def rewards(*statuses):
+        reward = SpeechReward(lambda _: [Score.failed(status, "why") for status in statuses], 0)
+        count = len(statuses)
+        return reward(
+            [[1]] * count, ["好"] * count, SimpleNamespace(global_step=0), lambda *_: None
+        )
+
+    assert rewards("empty", "error", "bad_text") == [0, None, None]
+    with pytest.raises(RewardServerError, match="why"):
+        rewards("error", "error")
+
+
+def scores(rates):
+    return [Score(status="ok", reward=1 - rate, error_rate=rate) for rate in rates]
+
+
+def test_the_interval_is_paired():
+    rng = np.random.default_rng(0)
+    before, change = rng.uniform(0.2, 0.8, 400), rng.normal(-0.01, 0.02, 400)
+    low, high = compare(scores(before), scores(before + change))["change"]["error_rate"]["interval"]
+    margin = 1.96 * change.std() / 20
+    assert (low, high) == pytest.approx((change.mean() - margin, change.mean() + margin), abs=2e-4)
+
+
+def test_a_text_unscored_on_either_side_is_left_out_of_both():
+    result = compare([*scores([0.5]), Score.failed("error", "")], scores([0.25, 0.0]))
+    assert (result["after"]["error_rate"], result["change"]["unscored"]) == (0.25, 1)
+    assert result["change"]["error_rate"]["relative"] == -0.5
