@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from reward_server.errors import InputError
 from reward_server.pipeline import Scorer
 from reward_server.records import Rollout, Score
-from reward_server.rewards.normalise import has_speech
+from reward_server.rewards.tags import has_speech
 from reward_server.voices.bank import Voice
 
 SYLLABLE_TOKENS = 5
@@ -30,7 +30,7 @@ def clip_rollouts(scorer: Scorer, voices: Sequence[Voice]) -> list[Rollout]:
         text = voice.text
         if not has_speech(text):
             audio = hearing.voicing.decoding.vocode([voice.prompt.mel.to(hearing.device)], [0])
-            (heard,) = hearing.transcribe(audio, hearing.voicing.sample_rate)
+            (heard,) = hearing.transcribe(audio, hearing.voicing.sample_rate, ["zh"])
             text = heard.transcript if heard else ""
         if has_speech(text):
             rollouts.append(Rollout(text, voice.prompt.tokens.tolist(), voice=following.name))

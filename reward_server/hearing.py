@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -14,33 +14,35 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from reward_server.asr.recogniser import Recogniser, load_recogniser
+from reward_server.audio.activity import FRAME, frame_levels
 from reward_server.audio.features import RECOGNISER_RATE
 from reward_server.audio.resample import resample, resampled_length
+from reward_server.audio.timing import Timing
 from reward_server.batching import padded_batches
 from reward_server.catalog import codec_folder, recogniser_folder
 from reward_server.codecs.cosyvoice.decoder import DECODER_FILES, Decoder
+from reward_server.codecs.cosyvoice.prompt_encoder import PromptEncoder
 from reward_server.devices import choose_backend, usable_devices
 from reward_server.records import RowError
 from reward_server.recovery import start_isolated
+from reward_server.rewards.config import RewardConfig
+from reward_server.rewards.heard import Heard
 from reward_server.runtime.packing import upload
 from reward_server.settings import Settings
-from reward_server.voices.build import settings_bank
+from reward_server.voices.build import settings_bank, settings_encoder
 from reward_server.voicing import Utterance, Voicing
 
 logger = logging.getLogger(__name__)
 
 RECOGNISER_SECONDS = {"cuda": 600, "cpu": 60}  # of padded audio a batch
+MIN_SAMPLES = RECOGNISER_RATE // 2  # a shorter clip is repeated for the speaker network
 
-
-@dataclass(frozen=True)
-class Heard:
-    transcript: str
-    seconds: float
+Clip = tuple[np.ndarray, str]  # mono float32 at 16 kHz, and the language to listen for
 
 
 class Hearing:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, reward: RewardConfig) -> None:
+        self._settings, self._reward = settings, reward
         self.device = torch.device(usable_devices(settings, decoding=False)[0])
         self.backend = choose_backend(settings, self.device)
 
@@ -64,13 +66,15 @@ class Hearing:
     def recogniser(self) -> Recogniser:
         folder = recogniser_folder(self._settings.recogniser, self._settings.hub)
         with self._on_device(), torch.random.fork_rng(devices=[]):
-            recogniser = load_recogniser(folder, self.device, half=self.backend != "fp32")
+            recogniser = load_recogniser(
+                folder, self.device, self.backend != "fp32", bool(self._reward.weights.likelihood)
+            )
         logger.info("Recognising with %s on %s.", self._settings.recogniser, self.device)
         return recogniser
 
     def warm_up(self, *, decoder: bool) -> None:
         rate = self.voicing.sample_rate if decoder else RECOGNISER_RATE
-        self.transcribe([torch.zeros(rate, device=self.device)], rate)
+        self.transcribe([torch.zeros(rate, device=self.device)], rate, ["zh"])
 
     def hear_tokens(
         self, utterances: Sequence[Utterance]
@@ -81,7 +85,8 @@ class Hearing:
         def start(batch: Sequence[Utterance], exact: bool) -> Callable[[], list[Heard | None]]:
             with self._on_device():
                 audio = voicing.decode(batch, exact=exact)
-            return lambda: self.transcribe(audio, voicing.sample_rate, exact)
+            languages = [utterance.language for utterance in batch]
+            return lambda: self.transcribe(audio, voicing.sample_rate, languages, exact)
 
         heard: dict[Utterance, Heard | RowError] = {}
         for batch in voicing.batches(utterances):
@@ -90,15 +95,26 @@ class Hearing:
             heard = dict(zip(batch, finish(), strict=True))
         yield heard
 
-    def hear_audio(self, clips: Sequence[np.ndarray]) -> list[Heard | RowError]:
-        """Clips are mono float32 at 16 kHz."""
+    def hear_audio(self, clips: Sequence[Clip]) -> list[Heard | RowError]:
         _ = self.recogniser
 
-        def start(batch: Sequence[np.ndarray], exact: bool) -> Callable[[], list[Heard | None]]:
-            audio = [upload(clip, self.device) for clip in batch]
-            return lambda: self.transcribe(audio, RECOGNISER_RATE, exact)
+        def start(batch: Sequence[Clip], exact: bool) -> Callable[[], list[Heard | None]]:
+            audio = [upload(samples, self.device) for samples, _ in batch]
+            return lambda: self.transcribe(audio, RECOGNISER_RATE, [c[1] for c in batch], exact)
 
         return start_isolated(start, clips)()
+
+    def similarity(self, audio: np.ndarray, voice: str) -> float:
+        """The cosine between speaker vectors, not below 0. It runs on the CPU."""
+        theirs = self.voicing.prompt(voice).speaker.cpu()
+        ours = self._encoder.speaker(
+            torch.from_numpy(np.resize(audio, max(len(audio), MIN_SAMPLES)))
+        )
+        return float(torch.cosine_similarity(ours, theirs, dim=0).clamp(0, 1))
+
+    @cached_property
+    def _encoder(self) -> PromptEncoder:
+        return settings_encoder(self._settings)
 
     def speak(self, utterances: Sequence[Utterance]) -> dict[Utterance, np.ndarray]:
         with self._on_device():
@@ -110,7 +126,7 @@ class Hearing:
 
     @torch.inference_mode()
     def transcribe(
-        self, audio: Sequence[Tensor], rate: int, exact: bool = False
+        self, audio: Sequence[Tensor], rate: int, languages: Sequence[str], exact: bool = False
     ) -> list[Heard | None]:
         """None marks a row whose numbers were not finite."""
         heard: list[Heard | None] = [None] * len(audio)
@@ -118,15 +134,19 @@ class Hearing:
         for rows in padded_batches([len(clip) for clip in audio], budget):
             padded = pad_sequence([audio[row] for row in rows], batch_first=True)
             finite = padded.isfinite().all(dim=1)
+            resampled = resample(padded, rate, RECOGNISER_RATE)
             clips = [
                 clip[: resampled_length(len(audio[row]), rate, RECOGNISER_RATE)]
-                for row, clip in zip(rows, resample(padded, rate, RECOGNISER_RATE), strict=True)
+                for row, clip in zip(rows, resampled, strict=True)
             ]
             with self._on_device():
-                texts = self.recogniser.transcribe(clips, exact=exact)
-            for row, text, sound in zip(rows, texts, finite.tolist(), strict=True):
-                if sound and text is not None:
-                    heard[row] = Heard(text, len(audio[row]) / rate)
+                texts = self.recogniser.transcribe(clips, [languages[r] for r in rows], exact=exact)
+            levels, sound = frame_levels(resampled).cpu().numpy(), finite.tolist()
+            for at, (row, text, clip) in enumerate(zip(rows, texts, clips, strict=True)):
+                if sound[at] and text is not None:
+                    timing = Timing.of(levels[at, : len(clip) // FRAME], len(audio[row]) / rate)
+                    kept = clip.cpu().numpy() if self._reward.needs_audio else None
+                    heard[row] = replace(text, timing=timing, audio=kept)
         return heard
 
     def _on_device(self) -> AbstractContextManager[object]:

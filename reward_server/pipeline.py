@@ -13,12 +13,14 @@ import numpy as np
 from reward_server.extras import explain_missing
 from reward_server.files.audio import read_speech, rollout_audio
 from reward_server.records import Rollout, RowError, Score
-from reward_server.rewards.pinyin import PinyinReward
+from reward_server.rewards.config import load_reward
+from reward_server.rewards.heard import Heard
+from reward_server.rewards.reward import Reward
 from reward_server.settings import Settings
 from reward_server.tokens import COSYVOICE2
 
 if TYPE_CHECKING:
-    from reward_server.hearing import Heard, Hearing
+    from reward_server.hearing import Clip, Hearing
     from reward_server.voicing import Utterance
 
 
@@ -31,14 +33,15 @@ class Scorer:
 
     def __init__(self, model: str = Settings.model, **options: Any) -> None:
         self._settings = Settings(model, **options)
-        self._reward = PinyinReward(self._settings.reward)
+        self._config = load_reward(self._settings.reward)
+        self._reward = Reward(self._config, lambda *heard: self.hearing.similarity(*heard))
         self._lock = threading.Lock()
 
     @cached_property
     def hearing(self) -> Hearing:
         with explain_missing("scorer"):
             from reward_server.hearing import Hearing
-        return Hearing(self._settings)
+        return Hearing(self._settings, self._config)
 
     def warm_up(self, *, decoder: bool = True) -> None:
         """Load the models and compile their kernels now, and not in the first call."""
@@ -50,10 +53,10 @@ class Scorer:
         with self._lock:
             return self._score(list(rollouts))
 
-    def transcribe(self, clips: Iterable[np.ndarray]) -> list[str | None]:
+    def transcribe(self, clips: Iterable[np.ndarray], language: str = "zh") -> list[str | None]:
         """Transcripts of mono 16 kHz clips; None for a clip that could not be heard."""
         with self._lock:
-            heard = self.hearing.hear_audio([read_speech(clip) for clip in clips])
+            heard = self.hearing.hear_audio([(read_speech(clip), language) for clip in clips])
         return [None if isinstance(row, RowError) else row.transcript for row in heard]
 
     def speak(self, rollouts: Iterable[Rollout]) -> tuple[list[np.ndarray | None], int]:
@@ -62,7 +65,7 @@ class Scorer:
             wanted: list[Utterance | None] = []
             for rollout in rollouts:
                 try:
-                    wanted.append(self._utterance(rollout))
+                    wanted.append(self._utterance(rollout, "zh"))
                 except RowError:
                     wanted.append(None)
             audio = self.hearing.speak([u for u in dict.fromkeys(wanted) if u is not None])
@@ -71,55 +74,37 @@ class Scorer:
     def _score(self, rollouts: Sequence[Rollout]) -> list[Score]:
         scores: dict[int, Score] = {}
         spoken: defaultdict[Utterance, list[int]] = defaultdict(list)
-        recorded: dict[int, np.ndarray] = {}
+        recorded: dict[int, Clip] = {}
         for row, rollout in enumerate(rollouts):
             try:
-                self._reward.check_text(rollout.text)
+                language = self._reward.language(rollout)
                 if rollout.transcript is not None:
-                    scores[row] = self._judge(rollout, rollout.transcript)
+                    scores[row] = self._judge(rollout, Heard(rollout.transcript), rollout.voice)
                 elif rollout.audio is not None:
-                    recorded[row] = rollout_audio(rollout.audio)
+                    recorded[row] = rollout_audio(rollout.audio), language
                 else:
-                    spoken[self._utterance(rollout)].append(row)
+                    spoken[self._utterance(rollout, language)].append(row)
             except RowError as failure:
                 scores[row] = failure.score
-
-        def finish(row: int, heard: Heard | RowError, voice: str | None) -> None:
-            if isinstance(heard, RowError):
-                scores[row] = heard.score
-            else:
-                scores[row] = self._judge(rollouts[row], heard.transcript, voice, heard.seconds)
 
         if recorded:
             clips = list(recorded.values())
             for row, heard in zip(recorded, self.hearing.hear_audio(clips), strict=True):
-                finish(row, heard, None)
+                scores[row] = self._judge(rollouts[row], heard, rollouts[row].voice)
         for batch in self.hearing.hear_tokens(list(spoken)) if spoken else ():
             for utterance, heard in batch.items():
                 for row in spoken[utterance]:
-                    finish(row, heard, utterance.voice)
+                    scores[row] = self._judge(rollouts[row], heard, utterance.voice)
         return [scores[row] for row in range(len(rollouts))]
 
-    def _utterance(self, rollout: Rollout) -> Utterance:
+    def _utterance(self, rollout: Rollout, language: str) -> Utterance:
         codes = COSYVOICE2.audio_codes(COSYVOICE2.ids(rollout), self._settings.max_tokens)
-        return self.hearing.voicing.utterance(rollout, codes)
+        return self.hearing.voicing.utterance(rollout, codes, language)
 
-    def _judge(
-        self,
-        rollout: Rollout,
-        transcript: str,
-        voice: str | None = None,
-        seconds: float | None = None,
-    ) -> Score:
+    def _judge(self, rollout: Rollout, heard: Heard | RowError, voice: str | None) -> Score:
         try:
-            reward, error_rate = self._reward(rollout.text, transcript)
+            return (
+                heard.score if isinstance(heard, RowError) else self._reward(rollout, heard, voice)
+            )
         except RowError as failure:
             return failure.score
-        return Score(
-            status="ok",
-            reward=reward,
-            transcript=transcript,
-            error_rate=error_rate,
-            voice=voice,
-            duration=seconds,
-        )

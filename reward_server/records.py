@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,13 +27,14 @@ class Rollout:
     completion: str | None = None  # "<|s_12|><|s_345|>..."
     audio: str | os.PathLike[str] | np.ndarray | None = None  # a file, or mono floats at 16 kHz
     transcript: str | None = None
+    pinyin: str | None = None  # the text's own readings, one for each Chinese character
     group: str | int | None = None  # rollouts of a group share a voice; the text by default
     voice: str | None = None  # the name of a voice to use in place of the draw
     seed: int | None = None  # in place of the scorer's seed, for the voice and the noise
     truncated: bool = False  # the policy reached its token limit
 
     def __post_init__(self) -> None:
-        for name in ("text", "completion", "transcript", "voice"):
+        for name in ("text", "completion", "transcript", "pinyin", "voice"):
             value = getattr(self, name)
             if not isinstance(value, str) and (value is not None or name == "text"):
                 raise InputError(f"{name} must be a string, not {type(value).__name__}.")
@@ -57,6 +58,12 @@ class Score:
     error_rate: float | None = None
     voice: str | None = None
     duration: float | None = None  # seconds of audio
+    speaking_rate: float | None = None  # syllables heard a second, between the first and last sound
+    trailing_silence: float | None = None  # seconds
+    truncated: bool | None = None
+    terms: dict[str, float] | None = None  # whose weighted mean, times the penalties, is the reward
+    penalties: dict[str, float] | None = None
+    alignment: list[dict[str, Any]] | None = None  # what was substituted, dropped and added
     message: str | None = None  # why the status is not `ok`
 
     @classmethod

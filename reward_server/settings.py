@@ -12,7 +12,6 @@ MINI = Path(__file__).parent / "mini"
 MINI_VOICES = str(MINI / "voices/voices.tsv")
 BACKENDS = ("auto", "fp16", "bf16", "fp32", "tensorrt")
 HUBS = ("auto", "huggingface", "modelscope")
-REWARDS = ("default", "upstream")
 VOICE_DRAWS = ("group", "rollout")
 LONGEST_ROLLOUT = 6750  # tokens: the flow's 15,000 frames of noise, less a 30 s prompt
 
@@ -47,12 +46,17 @@ class Settings:
     prompt_seconds: float | None = None  # whole prompts by default
 
     def __post_init__(self) -> None:
-        for name in ("model", "prompts", "asr", "device"):  # paths and torch devices are welcome
+        for name in (
+            "model",
+            "prompts",
+            "asr",
+            "reward",
+            "device",
+        ):  # paths and torch devices are welcome
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, str(getattr(self, name)))
         for name, choices in (
             ("voice_per", VOICE_DRAWS),
-            ("reward", REWARDS),
             ("backend", BACKENDS),
             ("hub", HUBS),
         ):

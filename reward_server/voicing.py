@@ -27,11 +27,12 @@ BATCH_TOKENS = {"cuda": 20000, "cpu": 8000}
 
 @dataclass(frozen=True)
 class Utterance:
-    """All that decides a rollout's audio. Equal ones are decoded once."""
+    """All that decides what is heard of a rollout. Equal ones are decoded once."""
 
     codes: tuple[int, ...]
     voice: str
     noise_seed: int
+    language: str  # that the recogniser listens for
 
 
 class Voicing:
@@ -45,18 +46,22 @@ class Voicing:
             self.prompts = {name: prompt.ending(kept) for name, prompt in self.prompts.items()}
         self.decoding = Decoding(decoder, backend, self.prompts[self._names[0]])
 
-    def utterance(self, rollout: Rollout, codes: tuple[int, ...]) -> Utterance:
+    def utterance(self, rollout: Rollout, codes: tuple[int, ...], language: str) -> Utterance:
         """Draw the voice and the noise by hash, so that neither depends on order or batch."""
         seed = self._settings.seed if rollout.seed is None else int(rollout.seed)
         group = rollout.text if rollout.group in (None, "") else str(rollout.group)
         own = codes if self._settings.voice_per == "rollout" else ()
         draw = hashlib.sha256(ascii((seed, group, own)).encode()).digest()
         voice = rollout.voice or self._names[int.from_bytes(draw[:8], "big") % len(self._names)]
+        self.prompt(voice)
+        return Utterance(codes, voice, int.from_bytes(draw[8:12], "big"), language)
+
+    def prompt(self, voice: str) -> Prompt:
         if voice not in self.prompts:
             raise RowError(
                 "error", f"There is no voice {voice!r}. `reward-server voices` lists the names."
             )
-        return Utterance(codes, voice, int.from_bytes(draw[8:12], "big"))
+        return self.prompts[voice]
 
     def batches(self, utterances: Sequence[Utterance]) -> list[list[Utterance]]:
         lengths = [len(u.codes) + len(self.prompts[u.voice].tokens) for u in utterances]

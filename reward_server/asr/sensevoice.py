@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,11 +21,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from reward_server.asr.likelihood import KEPT_PIECES, SoundLikelihood
 from reward_server.audio.features import KALDI_WINDOW, kaldi_fbank, kaldi_frame_count, stack_frames
 from reward_server.errors import InputError
 from reward_server.files.checkpoints import check_tensors, read_checkpoint
 from reward_server.files.tagged_yaml import read_tagged_yaml
 from reward_server.files.text import read_text
+from reward_server.rewards.heard import Heard
 from reward_server.runtime.packing import upload
 
 # On import funasr prints advice on ffmpeg, which we never use, and configures the root logger.
@@ -37,9 +40,11 @@ _TAG = re.compile(r"<\|[^|]*\|>")
 _FRONTEND = {"fs": 16000, "window": "hamming", "frame_length": 25, "frame_shift": 10}
 
 
-def ctc_logits(model: SenseVoiceSmall, features: Tensor, counts: Tensor) -> Tensor:
-    """[batch, frames, 560] to [batch, 4 + frames, pieces], asking for Chinese as spoken."""
-    query = [model.lid_dict["zh"], 1, 2, model.textnorm_dict["woitn"]]
+def ctc_logits(
+    model: SenseVoiceSmall, features: Tensor, counts: Tensor, languages: Sequence[str] = ("zh",)
+) -> Tensor:
+    """[batch, frames, 560] to [batch, 4 + frames, pieces], asking for words as they are spoken."""
+    query = [[model.lid_dict[name], 1, 2, model.textnorm_dict["woitn"]] for name in languages]
     queries = model.embed(upload(np.array(query), features.device)).expand(len(features), -1, -1)
     hidden, _ = model.encoder(torch.cat([queries, features], dim=1), counts + TAG_FRAMES)
     return model.ctc.ctc_lo(hidden)
@@ -73,8 +78,9 @@ class SenseVoice:
         front_end: FrontEnd,
         spell: Callable[[list[int]], str],
         half: bool,
+        likelihood: SoundLikelihood | None = None,
     ) -> None:
-        self.front_end, self._spell = front_end, spell
+        self.front_end, self._spell, self._likelihood = front_end, spell, likelihood
         self._exact = self._fast = model.eval().requires_grad_(False).to(front_end.shift.device)
         if half:  # bf16, because this encoder overflows fp16
             self._fast = copy.deepcopy(model)
@@ -83,7 +89,9 @@ class SenseVoice:
                     module.bfloat16()
 
     @classmethod
-    def load(cls, folder: Path, device: torch.device, half: bool) -> SenseVoice:
+    def load(
+        cls, folder: Path, device: torch.device, half: bool, likelihood: bool = False
+    ) -> SenseVoice:
         """From funasr's classes and not by `AutoModel`, which reseeds torch, changes its thread
         count, tolerates missing weights and runs code that a folder names.
         """
@@ -115,23 +123,37 @@ class SenseVoice:
         state = read_checkpoint(files["weights"])
         check_tensors(state, model.state_dict(), files["weights"])
         model.load_state_dict(state)
-        return cls(model, front_end, pieces.decode, half)
+        by_sound = None
+        if likelihood:
+            spellings = pieces.id_to_piece(list(range(pieces.get_piece_size())))
+            by_sound = SoundLikelihood(spellings, pieces.encode, model.blank_id)
+        return cls(model, front_end, pieces.decode, half, by_sound)
 
     @torch.inference_mode()
-    def transcribe(self, clips: Sequence[Tensor], *, exact: bool = False) -> list[str | None]:
+    def transcribe(
+        self, clips: Sequence[Tensor], languages: Sequence[str], *, exact: bool = False
+    ) -> list[Heard | None]:
         features, counts = self.front_end(clips)
         model, device = self._exact if exact else self._fast, features.device
         with torch.autocast(device.type, torch.bfloat16, enabled=model is not self._exact):
-            logits = ctc_logits(model, features, upload(np.array(counts), device))
+            logits = ctc_logits(model, features, upload(np.array(counts), device), languages)
         best, ids = logits.max(dim=2)
         rows = torch.where(best.isfinite(), ids, -1).tolist()  # an argmax alone would hide NaN
-        return [self._text(row[: TAG_FRAMES + n]) for row, n in zip(rows, counts, strict=True)]
+        return [
+            self._heard(row[: TAG_FRAMES + n], logits[at, TAG_FRAMES : TAG_FRAMES + n])
+            for at, (row, n) in enumerate(zip(rows, counts, strict=True))
+        ]
 
-    def _text(self, frames: list[int]) -> str | None:
+    def _heard(self, frames: list[int], logits: Tensor) -> Heard | None:
         if -1 in frames:
             return None
         ids = [piece for piece, _ in itertools.groupby(frames) if piece != self._exact.blank_id]
-        return _TAG.sub("", self._spell(ids)).strip()
+        transcript = _TAG.sub("", self._spell(ids)).strip()
+        if self._likelihood is None:
+            return Heard(transcript)
+        log_probs, kept = logits.float().log_softmax(1).topk(KEPT_PIECES)
+        evidence = kept.cpu().numpy(), log_probs.cpu().numpy()
+        return Heard(transcript, likelihood=partial(self._likelihood, *evidence))
 
 
 def _files(folder: Path) -> dict[str, Path]:

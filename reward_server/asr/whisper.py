@@ -17,6 +17,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from reward_server.audio.activity import speech_segments
 from reward_server.audio.features import RECOGNISER_RATE, whisper_log_mel
 from reward_server.errors import InputError
+from reward_server.rewards.heard import Heard
 
 WINDOW = 30 * RECOGNISER_RATE
 WINDOWS_A_BATCH = 8
@@ -43,6 +44,7 @@ class Whisper:
     """
 
     def __init__(self, folder: Path, device: torch.device, half: bool) -> None:
+        logging.disable_progress_bar()
         try:
             model: Any = WhisperForConditionalGeneration.from_pretrained(
                 folder, dtype=torch.float32, use_safetensors=True
@@ -59,20 +61,25 @@ class Whisper:
         self._no_speech = model.generation_config.no_timestamps_token_id - 1
 
     @torch.inference_mode()
-    def transcribe(self, clips: Sequence[Tensor], *, exact: bool = False) -> list[str | None]:
-        windows = [
-            (row, w) for row, clip in enumerate(clips) for w in speech_segments(clip, WINDOW)
-        ]
-        texts: list[str | None] = [""] * len(clips)
-        for at in range(0, len(windows), WINDOWS_A_BATCH):
-            rows, batch = zip(*windows[at : at + WINDOWS_A_BATCH], strict=True)
-            heard = self._hear(self._exact if exact else self._fast, batch)
-            for row, text in zip(rows, heard, strict=True):
-                so_far = texts[row]
-                texts[row] = None if text is None or so_far is None else so_far + text
-        return [text and text.strip() for text in texts]
+    def transcribe(
+        self, clips: Sequence[Tensor], languages: Sequence[str], *, exact: bool = False
+    ) -> list[Heard | None]:
+        parts: list[list[str | None]] = [[] for _ in clips]
+        for language in set(languages):
+            windows = [
+                (row, window)
+                for row, clip in enumerate(clips)
+                if languages[row] == language
+                for window in speech_segments(clip, WINDOW)
+            ]
+            for at in range(0, len(windows), WINDOWS_A_BATCH):
+                rows, batch = zip(*windows[at : at + WINDOWS_A_BATCH], strict=True)
+                heard = self._hear(self._exact if exact else self._fast, batch, language)
+                for row, text in zip(rows, heard, strict=True):
+                    parts[row].append(text)
+        return [None if None in row else Heard("".join(map(str, row)).strip()) for row in parts]
 
-    def _hear(self, model: Any, windows: Sequence[Tensor]) -> list[str | None]:
+    def _hear(self, model: Any, windows: Sequence[Tensor], language: str) -> list[str | None]:
         audio = torch.stack([F.pad(window, (0, WINDOW - len(window))) for window in windows])
         mel = whisper_log_mel(audio, model.config.num_mel_bins).to(model.dtype)
         encoded = BaseModelOutput(model.model.encoder(mel).last_hidden_state)
@@ -87,7 +94,7 @@ class Whisper:
             tokens = model.generate(
                 encoder_outputs=encoded,
                 generation_config=settings,
-                language="zh",
+                language=None if language == "auto" else language,
                 task="transcribe",
             )
         texts: list[str | None] = []

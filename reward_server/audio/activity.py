@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
-FRAME = 640  # 40 ms, long enough to smooth the level of noise
-SILENT_DB = -60.0
-BELOW_PEAK_DB = 40.0
-MIN_SWING_DB = 6.0  # syllables swing by tens of decibels; hiss and hum by two or three
-MIN_FRAMES = 3
+from reward_server.audio.features import RECOGNISER_RATE
+from reward_server.audio.timing import FRAMES_A_SECOND, MIN_FRAMES, sounding, swings
+
+FRAME = RECOGNISER_RATE // FRAMES_A_SECOND
+KEPT_BELOW_PEAK_DB = 40.0  # cutting off a soft syllable is worse than keeping some silence
 MARGIN_FRAMES = 5
+
+
+def frame_levels(audio: Tensor) -> Tensor:
+    """[..., samples] to decibels [..., frames]."""
+    count = audio.shape[-1] // FRAME
+    frames = audio[..., : count * FRAME].reshape(*audio.shape[:-1], count, FRAME)
+    return 10 * ((frames - frames.mean(-1, keepdim=True)).square().mean(-1) + 1e-12).log10()
 
 
 def speech_segments(clip: Tensor, longest: int) -> list[Tensor]:
@@ -18,29 +24,18 @@ def speech_segments(clip: Tensor, longest: int) -> list[Tensor]:
 
     Pieces that are silent or steady are left out.
     """
-    frames = clip[: len(clip) // FRAME * FRAME].view(-1, FRAME)
-    if len(frames) < MIN_FRAMES:
+    levels = frame_levels(clip).cpu().numpy()
+    loud = sounding(levels, KEPT_BELOW_PEAK_DB)
+    if len(loud) < MIN_FRAMES:
         return []
-    levels = (10 * (frames.var(dim=1) + 1e-12).log10()).cpu()
-    sounding = levels > max(SILENT_DB, float(levels.max()) - BELOW_PEAK_DB)
-    if sounding.sum() < MIN_FRAMES:
-        return []
-    first, last = sounding.nonzero()[[0, -1], 0].tolist()
-    start, stop = max(first - MARGIN_FRAMES, 0), min(last + 1 + MARGIN_FRAMES, len(frames))
+    start, stop = max(loud[0] - MARGIN_FRAMES, 0), min(loud[-1] + 1 + MARGIN_FRAMES, len(levels))
 
     segments, most = [], longest // FRAME - 1
     while start < stop:
         end = stop
         if end - start > most:
             end = start + most // 2 + int(levels[start + most // 2 : start + most].argmin())
-        if _swings(levels[start:end][sounding[start:end]]):
-            segments.append(clip[start * FRAME : end * FRAME if end < len(frames) else None])
+        if swings(levels[loud[(start <= loud) & (loud < end)]]):
+            segments.append(clip[start * FRAME : end * FRAME if end < len(levels) else None])
         start = end
     return segments
-
-
-def _swings(levels: Tensor) -> bool:
-    if len(levels) < MIN_FRAMES:
-        return False
-    low, high = torch.quantile(levels, torch.tensor([0.1, 0.9]))
-    return bool(high - low >= MIN_SWING_DB)

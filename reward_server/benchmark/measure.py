@@ -134,7 +134,13 @@ class Benchmark:
             tokens, prompts, seeds = self._voicing.inputs(batch)
             mels = stage("flow", decoding.fast.mels, tokens, prompts)
             audio = stage("vocoder", decoding.vocode, mels, seeds)
-            heard = stage("recogniser", self._hearing.transcribe, audio, self._voicing.sample_rate)
+            heard = stage(
+                "recogniser",
+                self._hearing.transcribe,
+                audio,
+                self._voicing.sample_rate,
+                ["zh"] * len(audio),
+            )
             transcripts.update(zip(batch, heard, strict=True))
         pairs = [
             Rollout(rollout.text, transcript=transcripts[utterance].transcript)
@@ -184,7 +190,7 @@ class Benchmark:
         return statistics.median(self._timed(graph.replay) for _ in range(7))
 
     def _utterances(self, rollouts: Sequence[Rollout]) -> list[Utterance]:
-        return [self._voicing.utterance(r, tuple(r.tokens or ())) for r in rollouts]
+        return [self._voicing.utterance(r, tuple(r.tokens or ()), "zh") for r in rollouts]
 
     def _decode(self, utterances: Sequence[Utterance]) -> list[Tensor]:
         voicing = self._voicing

@@ -47,6 +47,7 @@ def encode_request(rollouts: Sequence[Rollout], speech: Sequence[Speech]) -> tup
     columns: dict[str, np.ndarray | list[str]] = {
         "GT_TEXT": [rollout.text for rollout in rollouts],
         "GROUP": ["" if rollout.group is None else str(rollout.group) for rollout in rollouts],
+        "PINYIN": [rollout.pinyin or "" for rollout in rollouts],
         "VOICE": [rollout.voice or "" for rollout in rollouts],
         "SEED": np.array([[NO_SEED if r.seed is None else r.seed] for r in rollouts], np.int64),
         "TRUNCATED": np.array([[rollout.truncated] for rollout in rollouts], bool),

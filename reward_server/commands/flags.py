@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Collection
 from typing import Any
 
-from reward_server.settings import BACKENDS, HUBS, REWARDS, VOICE_DRAWS, Settings
+from reward_server.settings import BACKENDS, HUBS, VOICE_DRAWS, Settings
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": "mini, cosyvoice2, a hub id, or a folder as released"},
@@ -18,7 +18,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "voices": {"type": int, "metavar": "N", "help": "how many voices to draw from --prompts"},
     "voice_per": {"choices": VOICE_DRAWS, "help": "what draws one voice"},
     "asr": {"help": "sensevoice, mini, or a SenseVoice or Whisper model's hub id or folder"},
-    "reward": {"choices": REWARDS, "help": "upstream is CosyVoice's formula, exactly"},
+    "reward": {"help": "a TOML file, or default, likelihood, upstream, mair-hub or glm-tts"},
     "seed": {"type": int, "metavar": "N", "help": "for the voices and the vocoder's noise"},
     "max_tokens": {"type": int, "metavar": "N", "help": "a longer rollout scores 0"},
     "device": {"help": "auto, cpu, cuda or cuda:N"},

@@ -36,7 +36,9 @@ def with_score(fields: Mapping[str, Any], score: Score) -> dict[str, Any]:
         key = column_key(name)
         if key not in added:
             kept[name] = value
-        elif key in ("voice", "transcript") and added[key] is None:  # inputs, and not to be lost
+        elif (
+            key in ("voice", "transcript", "truncated") and added[key] is None
+        ):  # inputs, and not to be lost
             added[key] = value
     return kept | added
 
@@ -47,10 +49,11 @@ def _read_row(row: Row, folder: Path) -> Rollout | Score:
             raise InputError(f"The row is {row.problem}.")
         if row.cells.get("text") is None:
             raise InputError(f"The row has no text. It has: {', '.join(row.fields)}.")
-        voice, group = row.get("voice"), row.get("group")
+        voice, group, pinyin = row.get("voice"), row.get("group"), row.get("pinyin")
         return Rollout(
             row.cells["text"],
             **_speech(row, folder),
+            pinyin=" ".join(map(str, pinyin)) if isinstance(pinyin, list) else pinyin,
             group=None if group is None else _label(group),
             voice=None if voice is None else _label(voice),
             seed=None if row.get("seed") is None else _integer(row.get("seed"), "seed"),

@@ -58,7 +58,9 @@ class Models:
                 _tensors(GT_TEXT=bytes)
                 + _tensors(True, TOKENS=np.int32, TOKEN_LENS=np.int32, COMPLETION=bytes)
                 + _tensors(True, WAV=np.float32, WAV_LENS=np.int32, TRANSCRIPT=bytes)
-                + _tensors(True, GROUP=bytes, VOICE=bytes, SEED=np.int64, TRUNCATED=np.bool_),
+                + _tensors(
+                    True, PINYIN=bytes, GROUP=bytes, VOICE=bytes, SEED=np.int64, TRUNCATED=np.bool_
+                ),
                 _tensors(REWARDS=np.float32, TRANSCRIPTS=bytes, STATUS=bytes, DETAILS=bytes),
                 self._reward,
             ),
@@ -111,6 +113,7 @@ class _Row:
             completion=self._text("COMPLETION"),
             audio=self.sequence("WAV") if "WAV" in self.request else None,
             transcript=self._text("TRANSCRIPT"),
+            pinyin=self._text("PINYIN") or None,
             group=self._text("GROUP") or None,
             voice=self._text("VOICE") or None,
             seed=None if seed in (None, NO_SEED) else int(seed),

@@ -26,10 +26,13 @@ MIN_PROMPT_SECONDS = 0.5
 SILENT_RMS = 1e-4
 
 
+def settings_encoder(settings: Settings) -> PromptEncoder:
+    return PromptEncoder(codec_folder(settings.model, ENCODER_FILES, settings.hub))
+
+
 def settings_bank(settings: Settings) -> VoiceBank:
     source = settings.prompt_source()
-    encoder = PromptEncoder(codec_folder(settings.model, ENCODER_FILES, settings.hub))
-    return voice_bank(source, encoder, settings.voices, settings.seed)
+    return voice_bank(source, settings_encoder(settings), settings.voices, settings.seed)
 
 
 def voice_bank(source_name: str, encoder: PromptEncoder, count: int, seed: int) -> VoiceBank:

@@ -13,7 +13,7 @@ from pathlib import Path
 from reward_server.errors import InputError
 from reward_server.files.tables import TABLE_SUFFIXES, read_table
 from reward_server.files.text import numbered_lines
-from reward_server.rewards.normalise import has_speech
+from reward_server.rewards.tags import has_speech
 from reward_server.settings import MINI
 from training.grpo.recipe import Recipe
 

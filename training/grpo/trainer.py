@@ -36,6 +36,10 @@ METRICS = {
     "learning_rate": "learning_rate",
     "reward_seconds": "reward_seconds",
 }
+# transformers 5.23 renamed it.
+_CHECKPOINTING = next(
+    name for name in ("activation_checkpointing", "gradient_checkpointing") if hasattr(GRPOConfig, name)
+)
 
 
 class SpeechReward:
@@ -116,7 +120,6 @@ def build_trainer(
         seed=recipe.seed,
         use_cpu=not on_gpu,
         bf16=on_gpu and torch.cuda.is_bf16_supported(),  # autocast over fp32 master weights
-        activation_checkpointing=False,
         dataloader_pin_memory=False,
         max_steps=grpo.steps,
         num_generations=grpo.rollouts_per_text,
@@ -134,6 +137,7 @@ def build_trainer(
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **{_CHECKPOINTING: False},
     )
     trainer = GRPOTrainer(
         model=model,

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import Qwen2Tokenizer
 
 from reward_server.errors import InputError
-from reward_server.rewards.normalise import CONTROL_TAGS, END_OF_INSTRUCTION
+from reward_server.rewards.tags import CONTROL_TAGS, END_OF_INSTRUCTION
 from reward_server.tokens import COSYVOICE2, END_OF_TEXT
 
 START, TASK = COSYVOICE2.markers

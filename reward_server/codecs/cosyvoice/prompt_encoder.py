@@ -51,16 +51,19 @@ class PromptEncoder:
                 raise InputError(f"{path} does not load ({error}). Download it again.") from error
         return networks
 
+    def speaker(self, speech: torch.Tensor) -> torch.Tensor:
+        """[samples] at 16 kHz to [192]."""
+        fbank = kaldi_fbank(speech)
+        return _run(self._networks[1], (fbank - fbank.mean(dim=0))[None].numpy()).float()
+
     def __call__(self, audio: Audio) -> Prompt:
-        tokenizer, speaker_network = self._networks
         speech = torch.from_numpy(audio.at(RECOGNISER_RATE))
         log_mel = whisper_log_mel(speech, 128)[None].numpy()
-        tokens = _run(tokenizer, log_mel, np.array([log_mel.shape[2]], dtype=np.int32)).long()
-        fbank = kaldi_fbank(speech)
-        speaker = _run(speaker_network, (fbank - fbank.mean(dim=0))[None].numpy()).float()
+        frames = np.array([log_mel.shape[2]], dtype=np.int32)
+        tokens = _run(self._networks[0], log_mel, frames).long()
         mel = prompt_mel(torch.from_numpy(audio.at(SAMPLE_RATE)), self._config.mel_max_hz)
         count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
-        return Prompt(tokens[:count], mel[: FRAMES_PER_TOKEN * count], speaker)
+        return Prompt(tokens[:count], mel[: FRAMES_PER_TOKEN * count], self.speaker(speech))
 
 
 def _run(network: onnxruntime.InferenceSession, *inputs: np.ndarray) -> torch.Tensor:
