@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--groups", default=32, help="without --workload, N groups of 4 (default: 32)", **counted
     )
     parser.add_argument("--scale", default=1, help="also score N times the workload", **counted)
+    parser.add_argument("--text", action="store_true", help="time only the scoring of transcripts")
     parser.add_argument("--output", type=Path, metavar="FILE.json", help="save every figure")
     add_scorer_flags(
         parser,
@@ -38,6 +39,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.text:
+        _run_text(args)
+    else:
+        _run_pipeline(args)
+
+
+def _run_text(args: argparse.Namespace) -> None:
+    from reward_server.benchmark.text import measure_text
+
+    each = measure_text(args.groups)
+    if args.output:
+        write_json(args.output, each)
+    print(
+        f"A pair takes {1000 * each['default']:.2f} ms, against {1000 * each['upstream']:.2f} ms "
+        f"for upstream's formula: {each['upstream'] / each['default']:.1f} times as fast."
+    )
+
+
+def _run_pipeline(args: argparse.Namespace) -> None:
     settings = Settings(**given_settings(args))
     from reward_server.benchmark.measure import Benchmark
     from reward_server.benchmark.workload import read_workload, typical_step

@@ -38,7 +38,9 @@ METRICS = {
 }
 # transformers 5.23 renamed it.
 _CHECKPOINTING = next(
-    name for name in ("activation_checkpointing", "gradient_checkpointing") if hasattr(GRPOConfig, name)
+    name
+    for name in ("activation_checkpointing", "gradient_checkpointing")
+    if hasattr(GRPOConfig, name)
 )
 
 
