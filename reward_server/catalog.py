@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from reward_server.codecs.cosyvoice.config import read_config
 from reward_server.errors import InputError
 from reward_server.files.hub import Repository, fetch_folder
 from reward_server.settings import MINI
@@ -36,6 +37,12 @@ def codec_folder(model: str, files: Sequence[str], hub: str = "auto") -> Path:
     if not (folder / "cosyvoice2.yaml").is_file():
         raise InputError(f"{folder} has no cosyvoice2.yaml. Give a CosyVoice2 folder as released.")
     return folder
+
+
+def codec_identity(model: str, hub: str = "auto") -> str:
+    """Enough to tell whether a policy's tokens are meant for a server's decoder."""
+    flow = read_config(codec_folder(model, [], hub)).flow
+    return f"CosyVoice2 of {flow.codes} codes and width {flow.encoder_width}"
 
 
 def recogniser_folder(asr: str, hub: str = "auto") -> Path:

@@ -11,6 +11,7 @@ from reward_server import Scorer
 from reward_server.codecs.cosyvoice.decoder import Decoder
 from reward_server.commands.main import main
 from reward_server.serving.pool import WorkerPool
+from reward_server.serving.worker import local_workers
 from reward_server.settings import Settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -86,7 +87,7 @@ def test_an_fp16_overflow_falls_back_loudly(readings, expected, monkeypatch, cap
 
 
 def test_two_workers_share_one_gpu(readings, expected, capfd):
-    with WorkerPool(Settings("mini"), ["cuda:0"] * 2, decoder=True, verbose=True) as pool:
+    with WorkerPool(local_workers(Settings("mini"), ["cuda:0"] * 2, True, verbose=True)) as pool:
         assert_agree(pool.score(readings), expected)
     assert capfd.readouterr().err.count(" takes ") == 2
 

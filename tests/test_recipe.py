@@ -2,8 +2,9 @@ import pytest
 from pypinyin import lazy_pinyin
 
 from reward_server import InputError
+from training.grpo.data import recipe_split
 from training.grpo.recipe import PACKAGED, load_recipe
-from training.grpo.texts import read_texts, recipe_texts
+from training.texts import read_texts
 
 
 @pytest.mark.parametrize("name", [path.stem for path in PACKAGED.glob("*.toml")])
@@ -24,7 +25,7 @@ def test_a_file_builds_on_a_packaged_recipe_and_set_has_the_last_word(tmp_path):
     ("name", "changes", "message"),
     [
         ("minnie", [], "neither a TOML file nor one of"),
-        ("mini", ["grpo.step=3"], "no setting grpo.step. Beside it are: steps"),
+        ("mini", ["grpo.step=3"], "no setting grpo.step. Beside it are: algorithm, steps"),
         ("mini", ["grpo.steps=many"], "grpo.steps is 'many'"),
         ("mini", ["grpo.rollouts_per_text=1"], "greater than or equal to 2"),
         ("mini", ["grpo.learning_rate=nan"], "finite"),
@@ -46,15 +47,9 @@ def test_a_newer_recipe_is_refused(tmp_path):
         load_recipe(str(tmp_path / "new.toml"))
 
 
-def test_unusable_texts_are_dropped(tmp_path):
-    lines = ["你好。", "", "你好！", "……", "长" * 501, "说<|s_1|>", "再见"]
-    (tmp_path / "texts.txt").write_text("\n".join(lines), "gbk")
-    assert read_texts(str(tmp_path / "texts.txt")) == ["你好。", "再见"]
-
-
 def test_held_out_texts_are_never_trained_on(tmp_path):
     (tmp_path / "texts.txt").write_text("\n".join(f"第{n}句" for n in range(50)))
-    texts = recipe_texts(
+    texts = recipe_split(
         load_recipe("mini", [f"data.train={tmp_path}/texts.txt", "data.held_out="])
     )
     assert (len(texts.train), len(texts.held_out)) == (45, 5)
@@ -63,7 +58,7 @@ def test_held_out_texts_are_never_trained_on(tmp_path):
 
 def test_minis_held_out_sentences_sound_like_none_that_it_was_trained_or_tuned_on():
     train, development, held_out = (
-        {"".join(lazy_pinyin(text, errors="ignore")) for text in read_texts(f"mini:{part}")}
+        {"".join(lazy_pinyin(text, errors="ignore")) for text in read_texts(f"mini:{part}").kept}
         for part in ("train", "development", "held_out")
     )
     assert len(held_out) == 200

@@ -1,6 +1,7 @@
 """Short runs of the real TRL trainer. `scripts/quickstart` is the long one."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,12 +9,17 @@ import pytest
 import soundfile
 import torch
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from reward_server import RewardServerError, Score
 from reward_server.serving.launch import free_ports
+from reward_server.settings import MINI
 from training.commands.main import main
 from training.evaluation.paired import compare
-from training.grpo.trainer import SpeechReward
+from training.grpo.progress import drifting
+from training.grpo.resampling import refill
+from training.grpo.reward_function import SpeechReward
+from training.policy.folders import read_policy
 from training.policy.model import MASKED
 
 SHORT = ["device=cpu", "grpo.steps=2", "grpo.texts_per_step=3", "data.held_out_texts=4"]
@@ -44,6 +50,67 @@ def test_a_run_with_its_own_server_leaves_what_it_promises(run):
         assert soundfile.info(output / f"audio/000_{stage}.wav").duration == first["duration"]
 
 
+def test_it_logs_to_tensorboard_and_exports_the_trained_policy(run):
+    output, summary, metrics = run
+    board = EventAccumulator(str(output / "tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("train/trailing_silence")] == [1, 2]
+    assert "held_out/0" in board.Tags()["audio"]
+    stages = sum(metrics[0][f"{stage}_seconds"] for stage in ("generate", "reward", "update"))
+    assert stages == pytest.approx(metrics[0]["seconds"])
+    assert {path.name for path in (output / "checkpoints").iterdir()} == {"step-2", "best-2"}
+    assert summary["best"] == {"step": 2, "reward": summary["after"]["reward"]}
+    assert "trl" in json.loads((output / "run.json").read_text())["versions"]
+    exported, trained = (read_policy(str(output / name)).model for name in ("export", "policy"))
+    torch.testing.assert_close(exported.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+def test_a_finished_run_is_not_repeated_and_a_different_one_is_refused(run):
+    assert train(run[0]) == run[1:]
+    with pytest.raises(SystemExit, match=r"grpo\.kl was 0\.0"):
+        train(run[0], "grpo.kl=0.1")
+
+
+def test_lora_dapo_and_zero_shot_prompts_together_and_resumed(server, tmp_path):
+    options = [f"reward.url={server[0].url}", "grpo.lora_rank=4", "grpo.algorithm=dapo"]
+    options += ["data.zero_shot=true", "sampling.max_tokens=40"]
+    train(tmp_path, *options, "grpo.steps=1")
+    _, metrics = train(tmp_path, *options)
+    assert [(row["step"], row["unscored_share"]) for row in metrics] == [(1, 0), (2, 0)]
+    old, new = (load_file(tmp_path / n / "model.safetensors") for n in ("initial_policy", "policy"))
+    assert {key.split(".")[-2] for key in old if not old[key].equal(new[key])} == {
+        f"{name}_proj" for name in ("q", "k", "v", "o", "up", "down", "gate")
+    }
+
+
+def test_dynamic_sampling_replaces_only_flat_groups():
+    def batch(advantages, prompt, completion):
+        return {
+            "advantages": torch.tensor(advantages),
+            "prompt_ids": torch.full((4, prompt), prompt),
+            "completion_mask": torch.ones(4, completion, dtype=torch.long),
+            "num_items_in_batch": torch.tensor(0),
+        }
+
+    merged = refill(batch([1.0, -1, 0, 0], 1, 3), batch([0.0, 0, -2, 2], 2, 1), size=2, pad_id=9)
+    assert merged["advantages"].tolist() == [1, -1, -2, 2]
+    assert merged["prompt_ids"].tolist() == [[9, 1], [9, 1], [2, 2], [2, 2]]
+    assert merged["completion_mask"].tolist() == [[1, 1, 1]] * 2 + [[1, 0, 0]] * 2
+
+
+def test_drift_is_noticed():
+    steady = [{"tokens": 100 + n % 7, "trailing_silence": 0.1} for n in range(60)]
+    assert drifting(steady) == []
+    (warning,) = drifting(steady + [{"tokens": 110, "trailing_silence": 0.9}] * 20)
+    assert "trailing_silence has risen from 0.10 to 0.90" in warning
+
+
+def test_a_server_for_another_model_is_refused(server, tmp_path):
+    other = shutil.copytree(MINI / "cosyvoice2", tmp_path / "other") / "cosyvoice2.yaml"
+    other.write_text(other.read_text().replace("output_size: 128", "output_size: 512"))
+    with pytest.raises(SystemExit, match=r"width 128, but .* width 512"):
+        train(tmp_path / "run", f"model={other.parent}", f"reward.url={server[0].url}")
+
+
 def test_training_moves_the_weights_but_not_the_mask(run):
     old, new = (
         load_file(run[0] / name / "model.safetensors") for name in ("initial_policy", "policy")
@@ -67,9 +134,9 @@ def test_a_kl_penalty_loads_its_reference_model(server, tmp_path):
 
 
 def test_an_outage_stops_the_run_before_it_trains(tmp_path):
-    with pytest.raises(SystemExit, match="No scores from"):
-        train(tmp_path, f"reward.url=127.0.0.1:{free_ports(1)[0]}", "reward.retries=0")
-    assert not (tmp_path / "metrics.jsonl").exists()
+    with pytest.raises(SystemExit, match=r"(?i)no scores"):
+        train(tmp_path, f"reward.url=127.0.0.1:{free_ports(1)[0]}", "reward.timeout=1")
+    assert not (tmp_path / "initial_policy").exists()
 
 
 def test_a_folder_of_other_files_is_left_alone(tmp_path):
@@ -84,7 +151,11 @@ def test_an_unscored_rollout_is_none_and_a_step_of_them_raises():
         reward = SpeechReward(lambda _: [Score.failed(status, "why") for status in statuses], 0)
         count = len(statuses)
         return reward(
-            [[1]] * count, ["好"] * count, SimpleNamespace(global_step=0), lambda *_: None
+            [[1]] * count,
+            ["好"] * count,
+            [None] * count,
+            SimpleNamespace(global_step=0),
+            lambda *_: None,
         )
 
     assert rewards("empty", "error", "bad_text") == [0, None, None]

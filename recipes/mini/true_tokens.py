@@ -13,7 +13,7 @@ from data import Book
 from phonetics import spoken
 
 from reward_server.files.atomic import write_json_lines
-from training.grpo.texts import read_texts
+from training.texts import read_texts
 
 
 def main() -> None:
@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True)
     args = parser.parse_args()
     timing, rng = Book.read(args.data).timing, random.Random(0)
-    texts = read_texts(args.sentences)[: args.count]
+    texts = read_texts(args.sentences).kept[: args.count]
     write_json_lines(
         args.output, ({"text": t, "tokens": timing.speak(spoken(t), rng)} for t in texts)
     )

@@ -8,8 +8,9 @@ import logging
 import os
 import random
 from collections import defaultdict
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -50,15 +51,27 @@ class RewardClient:
         return _run(self.score_async(rollouts))
 
     async def score_async(self, rollouts: Iterable[Rollout]) -> list[Score]:
+        return await self._in_time(partial(self._score, list(rollouts)))
+
+    def codec(self) -> str:
+        """What the server's decoder is, in words."""
+        config = _run(self._in_time(partial(self._call, route="config")))
+        return str(config.get("parameters", {}).get("codec", {}).get("string_value", "no decoder"))
+
+    async def _in_time(self, call: Callable[[aiohttp.ClientSession], Awaitable[Result]]) -> Result:
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
         try:
-            return await asyncio.wait_for(self._score(list(rollouts)), self._timeout)
+            async with aiohttp.ClientSession(timeout=timeout) as session:
+                return await asyncio.wait_for(call(session), self._timeout)
         except asyncio.TimeoutError:
             raise RewardServerError(
                 f"The reward server at {self.url} gave no scores within {self._timeout:g} s. "
                 "Check that it is running and not overloaded, or raise the timeout."
             ) from None
 
-    async def _score(self, rollouts: Sequence[Rollout]) -> list[Score]:
+    async def _score(
+        self, rollouts: Sequence[Rollout], session: aiohttp.ClientSession
+    ) -> list[Score]:
         scores: dict[int, Score] = {}
         speech: dict[int, Speech] = {}
         for row, rollout in enumerate(rollouts):
@@ -79,18 +92,16 @@ class RewardClient:
                 raise self._not_ours() from error
 
         slots = asyncio.Semaphore(REQUESTS_AT_ONCE)
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
-        async with aiohttp.ClientSession(timeout=timeout) as session:
-            most = 1
-            if len(speech) > 1:
-                most = (await self._call(session, "config")).get("max_batch_size") or 1
-            tasks = [asyncio.ensure_future(send(rows)) for rows in _requests(speech, most)]
-            try:
-                await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
+        most = 1
+        if len(speech) > 1:
+            most = (await self._call(session, "config")).get("max_batch_size") or 1
+        tasks = [asyncio.ensure_future(send(rows)) for rows in _requests(speech, most)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
         return [scores[row] for row in range(len(rollouts))]
 
     async def _call(

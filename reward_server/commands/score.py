@@ -12,14 +12,19 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from reward_server.commands.flags import add_scorer_flags, flag, given_settings
 from reward_server.errors import InputError, SpeechGrpoError
+from reward_server.extras import explain_missing
 from reward_server.files.atomic import write_json_lines
+from reward_server.files.audio import read_speech
 from reward_server.files.rollouts import read_rollouts, with_score
 from reward_server.records import Rollout, Score
+from reward_server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +32,15 @@ EXTRA = "scorer"
 ROWS_A_CALL = 512
 PROGRESS_SECONDS = 10
 
+Scoring = Callable[[Sequence[Rollout]], list[Score]]
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", type=Path, metavar="IN", help="JSON Lines, CSV, TSV or Parquet")
     parser.add_argument("--output", type=Path, required=True, metavar="OUT.jsonl")
-    parser.add_argument("--url", help="a running server, in place of the scoring flags")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--url", help="a running server, in place of the scoring flags")
+    where.add_argument("--ray-address", metavar="ADDRESS", help="score on this Ray cluster")
     add_scorer_flags(parser)
 
 
@@ -39,9 +48,9 @@ def run(args: argparse.Namespace) -> None:
     if args.output.is_dir() or args.output.suffix.lower() in (".csv", ".tsv", ".parquet"):
         raise InputError(f"--output {args.output}: name a JSON Lines file, such as scores.jsonl.")
     rows = read_rollouts(args.input)
-    score, scores = _scoring(args), list[Score]()
+    scores: list[Score] = []
 
-    def scored_rows() -> Iterator[dict[str, Any]]:
+    def scored_rows(score: Scoring) -> Iterator[dict[str, Any]]:
         reported = time.monotonic()
         while chunk := list(itertools.islice(rows, ROWS_A_CALL)):
             results = iter(score([item for _, item in chunk if isinstance(item, Rollout)]))
@@ -54,7 +63,8 @@ def run(args: argparse.Namespace) -> None:
                 reported = time.monotonic()
                 logger.info("Scored %d rows.", len(scores))
 
-    write_json_lines(args.output, scored_rows())
+    with _scoring(args) as score:
+        write_json_lines(args.output, scored_rows(score))
     counts = Counter(score.status for score in scores)
     rewards = [score.reward for score in scores if score.reward is not None]
     mean = f" Mean reward {statistics.fmean(rewards):.4f}." if rewards else ""
@@ -63,17 +73,34 @@ def run(args: argparse.Namespace) -> None:
         raise SpeechGrpoError(f"No row could be scored. The first: {scores[0].message}")
 
 
-def _scoring(args: argparse.Namespace) -> Callable[[Sequence[Rollout]], list[Score]]:
+@contextmanager
+def _scoring(args: argparse.Namespace) -> Iterator[Scoring]:
     settings = given_settings(args)
-    if args.url is None:
+    if args.url:
+        if settings:
+            raise InputError(
+                f"With --url the server does the scoring. Give {', '.join(map(flag, settings))} "
+                "to `reward-server serve` instead."
+            )
+        from reward_server.client import RewardClient
+
+        yield RewardClient(args.url).score
+    elif args.ray_address:
+        with explain_missing("ray"):
+            from reward_server.serving.ray_workers import ray_workers
+        from reward_server.serving.pool import WorkerPool
+
+        with WorkerPool(ray_workers(args.ray_address, Settings(**settings), None, 1, None)) as pool:
+            yield lambda rollouts: pool.score([_with_samples(rollout) for rollout in rollouts])
+    else:
         from reward_server.pipeline import Scorer
 
-        return Scorer(**settings).score
-    if settings:
-        raise InputError(
-            f"With --url the server does the scoring. Give {', '.join(map(flag, settings))} to "
-            "`reward-server serve` instead."
-        )
-    from reward_server.client import RewardClient
+        yield Scorer(**settings).score
 
-    return RewardClient(args.url).score
+
+def _with_samples(rollout: Rollout) -> Rollout:
+    """Other machines may not have the file. One that cannot be read is left to fail its row."""
+    with suppress(InputError):
+        if rollout.audio is not None:
+            return replace(rollout, audio=read_speech(rollout.audio))
+    return rollout

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="worker processes on each device (default: %(default)s)",
         **counted,
     )
+    add("--ray-address", metavar="ADDRESS", help="run the workers on this Ray cluster")
     add(
         "--model-name",
         choices=("token2wav_asr", "sensevoice", "reward"),

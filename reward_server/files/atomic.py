@@ -31,6 +31,11 @@ def atomic_path(target: Path) -> Iterator[Path]:
             draft.unlink()
 
 
+def refuse_existing(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already holds files. Give --output a new folder.")
+
+
 def write_json(target: Path, value: Any) -> None:
     with atomic_path(target) as draft:
         draft.write_text(json.dumps(value, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")

@@ -42,7 +42,7 @@ def read_settings(name: str, packaged: Path, version: int) -> dict[str, Any]:
     base = document.pop("base", None)
     if base is not None and base not in tuple(known):
         raise InputError(f"{path}: base is {base!r}. Choose one of: {', '.join(known)}.")
-    return ({} if base is None else read_settings(base, packaged, version)) | _dotted(document)
+    return ({} if base is None else read_settings(base, packaged, version)) | dotted(document)
 
 
 def validated(schema: type[Schema], settings: Mapping[str, Any], what: str) -> Schema:
@@ -53,11 +53,11 @@ def validated(schema: type[Schema], settings: Mapping[str, Any], what: str) -> S
         raise InputError(f"{what} cannot be used:{problems}") from None
 
 
-def _dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     settings = {}
     for key, value in table.items():
         settings |= (
-            _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+            dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
         )
     return settings
 

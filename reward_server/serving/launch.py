@@ -36,10 +36,12 @@ class RunningServer:
 
 @contextmanager
 def running_server(
-    flags: Sequence[str], log: Path, model: str = REWARD_MODEL
+    flags: Sequence[str], log: Path, model: str = REWARD_MODEL, ports: Sequence[int] = ()
 ) -> Iterator[RunningServer]:
-    """Run `reward-server serve` on free loopback ports. Yields once `model` is ready."""
-    ports = free_ports(3)
+    """Run `reward-server serve` on loopback, on free ports by default.
+
+    Yields once `model` is ready."""
+    ports = ports or free_ports(3)
     command = [sys.executable, "-m", "reward_server", "serve", *flags, f"--host={LOOPBACK}"]
     command += [f"--{n}-port={p}" for n, p in zip(("http", "grpc", "metrics"), ports, strict=True)]
     prctl = ctypes.CDLL(None).prctl

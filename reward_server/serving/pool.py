@@ -1,22 +1,19 @@
-"""Sharing a batch among worker processes by estimated cost."""
+"""Sharing a batch among workers by estimated cost."""
 
 from __future__ import annotations
 
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from reward_server.batching import balanced_shares
 from reward_server.records import Rollout, Score
-from reward_server.serving.worker import Job, Worker, score, transcribe
-from reward_server.settings import Settings
+from reward_server.serving.worker import Job, score, transcribe
 
 # Costs are in tokens decoded.
 PROMPT_COST = 130
@@ -24,20 +21,21 @@ SAMPLES_A_COST = 6400  # recognising takes about a tenth as long as decoding
 CHARACTERS_A_TOKEN = 10  # of a completion
 
 
-class WorkerPool:
-    """One process for each entry of `devices`. Calls may come from several threads."""
+class Working(Protocol):
+    """A local process or a Ray actor."""
 
-    def __init__(
-        self, settings: Settings, devices: Sequence[str], *, decoder: bool, verbose: bool
-    ) -> None:
-        threads = max(len(os.sched_getaffinity(0)) // len(devices), 1)
-        self._workers = [
-            Worker(
-                replace(settings, device=device), threads=threads, decoder=decoder, verbose=verbose
-            )
-            for device in devices
-        ]
-        self._loads = [0] * len(devices)
+    def start(self) -> None: ...
+    def wait(self) -> Any: ...
+    def run(self, job: Job, items: Sequence[Any]) -> list[Any]: ...
+    def stop(self) -> None: ...
+
+
+class WorkerPool:
+    """Calls may come from several threads."""
+
+    def __init__(self, workers: Sequence[Working]) -> None:
+        self._workers = workers
+        self._loads = [0] * len(workers)
         self._lock = threading.Lock()
 
     def __enter__(self) -> WorkerPool:

@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +17,13 @@ from pytriton.model_config import DynamicBatcher, ModelConfig
 from pytriton.model_config.generator import ModelConfigGenerator
 from pytriton.triton import Triton, TritonConfig
 
+from reward_server.catalog import codec_identity
 from reward_server.devices import usable_devices
 from reward_server.errors import InputError
+from reward_server.extras import explain_missing
 from reward_server.serving.models import Models
-from reward_server.serving.pool import WorkerPool
+from reward_server.serving.pool import WorkerPool, Working
+from reward_server.serving.worker import local_workers
 from reward_server.settings import Settings
 from reward_server.wire import REWARD_MODEL
 
@@ -48,6 +51,7 @@ class ServerOptions:
     number_of_devices: int | None
     number_of_instances_per_device: int
     model_name: str | None
+    ray_address: str | None
     verbose: bool
 
 
@@ -58,15 +62,16 @@ def serve(settings: Settings, options: ServerOptions) -> None:
     if decoder:
         settings.prompt_source()
     _check_ports(options)
-    devices = _devices(settings, options, decoder)
-    with WorkerPool(settings, devices, decoder=decoder, verbose=options.verbose) as pool:
+    workers = _workers(settings, options, decoder)
+    with WorkerPool(workers) as pool:
         models = Models(pool)
-        with _ragged_batching(), _triton(options) as triton:
+        codec = codec_identity(settings.model, settings.hub) if decoder else ""
+        with _our_model_config(codec), _triton(options) as triton:
             for name in SERVED[options.model_name]:
                 model = models.by_name[name]
                 triton.bind(
                     model_name=name,
-                    infer_func=[model.infer] * min(len(devices), MOST_INSTANCES),
+                    infer_func=[model.infer] * min(len(workers), MOST_INSTANCES),
                     inputs=model.inputs,
                     outputs=model.outputs,
                     config=ModelConfig(
@@ -78,21 +83,30 @@ def serve(settings: Settings, options: ServerOptions) -> None:
                 )
             triton.run()
             logger.info(
-                "Ready: %s on http://%s:%d (gRPC on %d), with workers on %s.",
+                "Ready: %s on http://%s:%d (gRPC on %d), with %d worker(s).",
                 ", ".join(SERVED[options.model_name]),
-                *(options.host, options.http_port, options.grpc_port, ", ".join(devices)),
+                *(options.host, options.http_port, options.grpc_port, len(workers)),
             )
             triton.serve(monitoring_period_s=1)
 
 
-def _devices(settings: Settings, options: ServerOptions, decoder: bool) -> list[str]:
+def _workers(settings: Settings, options: ServerOptions, decoder: bool) -> Sequence[Working]:
+    instances = options.number_of_instances_per_device
+    if options.ray_address:
+        with explain_missing("ray"):
+            from reward_server.serving.ray_workers import ray_workers
+        return ray_workers(
+            options.ray_address, settings, options.number_of_devices, instances, decoder
+        )
     devices = usable_devices(settings, decoding=decoder)
     if (options.number_of_devices or 0) > len(devices):
         logger.warning(
             "--number-of-devices is %d, but there is only %s.",
             *(options.number_of_devices, ", ".join(devices)),
         )
-    return devices[: options.number_of_devices] * options.number_of_instances_per_device
+    return local_workers(
+        settings, devices[: options.number_of_devices] * instances, decoder, options.verbose
+    )
 
 
 def _check_ports(options: ServerOptions) -> None:
@@ -131,7 +145,7 @@ def _triton(options: ServerOptions) -> Triton:
 
 
 @contextmanager
-def _ragged_batching() -> Iterator[None]:
+def _our_model_config(codec: str) -> Iterator[None]:
     """Triton merges only requests of one shape unless told, and PyTriton has no way to tell it."""
     plain = ModelConfigGenerator.get_config
 
@@ -139,6 +153,7 @@ def _ragged_batching() -> Iterator[None]:
         config = plain(generator)
         for tensor in config["input"]:
             tensor["allow_ragged_batch"] = True
+        config.setdefault("parameters", {})["codec"] = {"string_value": codec}
         return config
 
     with mock.patch.object(ModelConfigGenerator, "get_config", ragged):

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -47,7 +47,7 @@ class Worker:
         self._process = context.Process(target=_work, args=arguments, daemon=True)
         self._process.start()
         theirs.close()
-        self._pipe.send((_warm_up, self._decoder))
+        self._pipe.send((warm_up, self._decoder))
 
     def wait(self) -> Any:
         try:
@@ -83,6 +83,16 @@ class Worker:
         return self.wait()
 
 
+def local_workers(
+    settings: Settings, devices: Sequence[str], decoder: bool, verbose: bool
+) -> list[Worker]:
+    threads = max(len(os.sched_getaffinity(0)) // len(devices), 1)
+    return [
+        Worker(replace(settings, device=device), threads=threads, decoder=decoder, verbose=verbose)
+        for device in devices
+    ]
+
+
 def _work(pipe: Connection, settings: Settings, threads: int, verbose: bool) -> None:
     """Ends with the server, whose death closes the pipe."""
     for stop in (signal.SIGINT, signal.SIGTERM):  # sent to a whole group, they leave it to drain
@@ -102,8 +112,10 @@ def _work(pipe: Connection, settings: Settings, threads: int, verbose: bool) -> 
                 pipe.send(SpeechGrpoError(str(error)))
 
 
-def _warm_up(scorer: Scorer, decoder: bool) -> None:
-    scorer.warm_up(decoder=decoder)
+def warm_up(scorer: Scorer, decoder: bool | None) -> None:
+    """None leaves every model to load when a row needs it."""
+    if decoder is not None:
+        scorer.warm_up(decoder=decoder)
 
 
 def score(scorer: Scorer, rollouts: Sequence[Rollout]) -> list[Score]:

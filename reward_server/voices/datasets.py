@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 
 from reward_server.errors import InputError
 from reward_server.files.audio import Audio, read_audio
+from reward_server.files.datasets import open_dataset
 from reward_server.files.tables import Row, column_key, locate, read_table
 from reward_server.voices.clip import MAX_PROMPT_SECONDS, Clip, Source
 
@@ -32,31 +32,8 @@ def list_clips(path: Path) -> list[Clip]:
 
 
 def dataset_source(name: str) -> Source:
-    """`name` is a Parquet file, a data set's folder, or OWNER/NAME[:CONFIG[:SPLIT]] on the hub."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    import datasets
-
-    path = Path(name)
-    place, config, split = (name, "", "") if path.exists() else (*name.split(":"), "", "")[:3]
-    loaded: Any
-    try:
-        if path.is_file():
-            loaded = datasets.Dataset.from_parquet(name)
-        elif (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-            loaded = datasets.load_from_disk(name)
-        else:
-            loaded = datasets.load_dataset(place, config or None, split=split or None)
-    except Exception as error:  # the hub, Arrow and datasets each have their own errors
-        hint = (
-            "It relies on a loading script, which datasets no longer runs. Unpack the corpus "
-            "itself and give its folder: AISHELL-1 and AISHELL-3 are read as they are."
-            if "script" in str(error).lower()
-            else "--prompts takes a file, a folder, or a hub id as OWNER/NAME[:CONFIG[:SPLIT]]."
-        )
-        raise InputError(f"Cannot load the data set {name}: {error}\n{hint}") from error
-    if isinstance(loaded, datasets.DatasetDict):
-        loaded = loaded["train" if "train" in loaded else next(iter(loaded))]
+    advice = "Unpack the corpus and give its folder: AISHELL-1 and AISHELL-3 are read as they are."
+    loaded, path = open_dataset(name, advice), Path(name)
     _check_columns(name, loaded.column_names)
     # Arrow's own rows leave audio undecoded; decoding it in datasets would need torchcodec.
     clips = _DatasetClips(loaded.with_format("arrow"), path if path.is_dir() else path.parent)

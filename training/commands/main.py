@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from reward_server.commands.dispatch import dispatch
-from training.commands import train
+from training.commands import export, import_, prepare, train
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    dispatch("speech-grpo", "GRPO for speech-token language models.", {"train": train}, argv)
+    commands = {"train": train, "prepare": prepare, "import": import_, "export": export}
+    dispatch("speech-grpo", "GRPO for speech-token language models.", commands, argv)

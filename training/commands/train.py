@@ -1,9 +1,14 @@
-"""Train a policy with GRPO, and score held-out texts before and after."""
+"""Train a policy with GRPO, and score held-out texts before and after.
+
+The same command resumes a run that was stopped.
+"""
 
 from __future__ import annotations
 
 import argparse
+import logging
 from pathlib import Path
+from typing import Any
 
 EXTRA = "train"
 
@@ -21,16 +26,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from training.grpo.data import recipe_split
     from training.grpo.recipe import load_recipe
     from training.grpo.run_folder import RunFolder
-    from training.grpo.texts import recipe_texts
 
     recipe = load_recipe(args.recipe, args.set)
-    texts = recipe_texts(recipe)
-    with RunFolder(args.output, recipe) as folder:
-        from training.grpo.run import train
+    split = recipe_split(recipe)
+    with RunFolder(args.output, recipe, split.fingerprint) as folder:
+        if not folder.is_main:
+            logging.getLogger("training").setLevel(logging.ERROR)
+        if (folder.summary() or {}).get("steps") != recipe.grpo.steps:
+            from training.grpo.run import train
 
-        summary = train(recipe, texts, folder)
+            train(recipe, split, folder)
+    if folder.is_main and (summary := folder.summary()):
+        _report(summary, args.output)
+
+
+def _report(summary: dict[str, Any], output: Path) -> None:
     before, after, change = summary["before"], summary["after"], summary["change"]
     print(f"\nOn {change['texts']} held-out texts:")
     for name in ("reward", "error_rate"):
@@ -39,4 +52,4 @@ def run(args: argparse.Namespace) -> None:
             f"  {name.replace('_', ' '):<11}{before[name]:.4f} -> {after[name]:.4f}"
             f"   (95% interval of the change: {low:+.4f} to {high:+.4f})"
         )
-    print(f"The policy, the audio and reward.png are in {args.output}.")
+    print(f"The policy, the audio and reward.png are in {output}.")

@@ -36,6 +36,12 @@ def compare(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
     return result
 
 
+def mean_of(scores: Sequence[Score], field: str) -> float:
+    """Over the scores that have it, or NaN."""
+    values = [value for score in scores if (value := getattr(score, field)) is not None]
+    return float(np.mean(values)) if values else np.nan
+
+
 def mean_interval(values: np.ndarray) -> list[float]:
     """The 95% percentile bootstrap interval of the mean."""
     rng = np.random.default_rng(0)

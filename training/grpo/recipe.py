@@ -13,16 +13,13 @@ from reward_server.errors import InputError
 from reward_server.files.typed_toml import Section, read_settings, validated
 from reward_server.rewards.config import PRESETS, load_reward
 from reward_server.settings import Settings
+from training.texts import MAX_CHARACTERS
 
 VERSION = 1
 PACKAGED = Path(__file__).parents[1] / "recipes"
 _PATH_KEYS = (
-    "model",
-    "data.train",
-    "data.held_out",
-    "reward.prompts",
-    "reward.asr",
-    "reward.reward",
+    *("model", "policy", "data.train", "data.held_out"),
+    *("reward.prompts", "reward.asr", "reward.reward"),
 )
 _SCORER_KEYS = {field.name for field in fields(Settings)}
 
@@ -34,15 +31,17 @@ class Data(Section):
     train: str | None = None
     held_out: str | None = None  # set aside from `train` by default
     held_out_texts: Count = 200
+    max_characters: Count = MAX_CHARACTERS
+    zero_shot: bool = False  # the policy continues a prompt's speech, as it does when cloning
 
 
 class Reward(Section):
-    """Where rewards come from. Without `url`, the settings after `retries` set up the scorer."""
+    """Where rewards come from. Without `url`, the settings after `patience` set up the scorer."""
 
     url: str | None = None
     mode: Literal["auto", "server", "in-process"] = "auto"
     timeout: Positive = 600
-    retries: Annotated[int, Field(ge=0)] = 10
+    patience: Annotated[float, Field(ge=0)] = 1800  # seconds to wait out an outage
     prompts: str | None = None
     voices: int | None = None
     voice_per: str | None = None
@@ -60,9 +59,12 @@ class Sampling(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.95
     top_k: Annotated[int, Field(ge=0)] = 25
     max_tokens: Count = 512
+    vllm: bool = False
+    vllm_url: str | None = None  # of `trl vllm-serve`; without it, vLLM shares the trainer's GPUs
 
 
 class Grpo(Section):
+    algorithm: Literal["grpo", "dapo"] = "grpo"
     steps: Count = 2500
     texts_per_step: Count = 32
     rollouts_per_text: Annotated[int, Field(ge=2)] = 4
@@ -71,11 +73,15 @@ class Grpo(Section):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     kl: Annotated[float, Field(ge=0)] = 0.0
+    lora_rank: Annotated[int, Field(ge=0)] = 0
+    checkpoint_every: Count = 100
 
 
 class Recipe(Section):
     version: Literal[1] = 1
     model: str = Settings.model
+    policy: str | None = None  # to start from, in place of the model's own
+    export: bool = True
     hub: str = Settings.hub
     device: Literal["auto", "cpu"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
@@ -106,7 +112,8 @@ def load_recipe(name: str, changes: Sequence[str] = ()) -> Recipe:
     scorer = Settings(**recipe.scorer_options())
     if recipe.data.train is None:
         raise InputError("The recipe has no texts to train on. Add --set data.train=FILE.")
-    if recipe.reward.url is None:
+    if recipe.reward.url is None or recipe.data.zero_shot:
         scorer.prompt_source(setting="--set reward.prompts=")
+    if recipe.reward.url is None:
         load_reward(scorer.reward)
     return recipe

@@ -1,108 +1,147 @@
-"""A whole run: import the policy, score held-out texts, train, and score them again."""
+"""A whole run: import, score held-out texts, train, score them again, and export."""
 
 from __future__ import annotations
 
+import copy
 import logging
 import shutil
-import time
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 import transformers
-from transformers import AutoTokenizer
+from accelerate import PartialState
+from torch.utils.tensorboard import SummaryWriter
+from transformers import TrainerCallback
 
-from reward_server.catalog import codec_folder
 from reward_server.devices import usable_devices
+from reward_server.errors import InputError, RewardServerError
 from reward_server.files.atomic import atomic_path, write_json_lines
-from reward_server.files.audio import write_wav
-from reward_server.files.rollouts import with_score
-from reward_server.pipeline import Scorer
-from reward_server.records import Rollout, Score
 from reward_server.settings import Settings
-from reward_server.tokens import COSYVOICE2
+from reward_server.voices.bank import Voice
+from reward_server.voices.build import settings_bank
 from training.evaluation.paired import compare
+from training.grpo.data import Split
+from training.grpo.held_out import HeldOut
 from training.grpo.plot import plot_run
+from training.grpo.progress import Progress
 from training.grpo.recipe import Recipe
-from training.grpo.reward_source import Scoring, reward_source
+from training.grpo.reward_source import reward_source
 from training.grpo.run_folder import RunFolder
-from training.grpo.texts import Texts
-from training.grpo.trainer import build_trainer
-from training.policy.model import SpeechQwen2ForCausalLM
-from training.policy.native import POLICY_FILES, import_policy
-from training.policy.sampling import sample_rollouts
+from training.grpo.trainer import SpeechTrainer, trainer_config
+from training.policy.folders import Policy, read_policy
+from training.policy.sampling import task_for
 
 logger = logging.getLogger(__name__)
 
-AUDIO_SAMPLES = 12
 
-
-@dataclass(frozen=True)
-class HeldOut:
-    rollouts: list[Rollout]
-    scores: list[Score]
-
-
-def train(recipe: Recipe, texts: Texts, folder: RunFolder) -> dict[str, Any]:
-    started = time.monotonic()
+def train(recipe: Recipe, split: Split, folder: RunFolder) -> None:
     transformers.logging.disable_progress_bar()
     usable_devices(Settings(recipe.model, device=recipe.device), decoding=True)
-    with reward_source(recipe, folder.server_log) as score:
-        score([Rollout(texts.train[0], transcript="")])  # an outage shows before a long download
-        shutil.rmtree(folder.initial_policy, ignore_errors=True)
-        import_policy(codec_folder(recipe.model, POLICY_FILES, recipe.hub), folder.initial_policy)
-        model = SpeechQwen2ForCausalLM.from_pretrained(folder.initial_policy, dtype=torch.float32)
-        # The trainer makes its tokenizer's end token the model's, so it has to be the stop.
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder.initial_policy, padding_side="left", eos_token=COSYVOICE2.stops[0]
+    config = trainer_config(recipe, folder)
+    processes = PartialState()
+    with reward_source(recipe, folder) as source:
+        with processes.main_process_first():
+            voices = _zero_shot_voices(recipe)
+            if not folder.initial_policy.exists():
+                read_policy(recipe.policy or recipe.model, recipe.hub).save(folder.initial_policy)
+        train_tasks, held_out_tasks = (
+            [task_for(text, voices, recipe.seed) for text in texts]
+            for texts in (split.train, split.held_out)
         )
-        trainer = build_trainer(recipe, model, tokenizer, texts.train, score, folder)
+        trainer = SpeechTrainer(recipe, config, folder, train_tasks, source.score)
+        if not folder.is_main:
+            _take_steps(trainer, _Keeper(trainer, folder, None), folder)
+            return
+        with SummaryWriter(folder.tensorboard, purge_step=folder.step + 1) as board:
+            held_out = HeldOut(recipe, held_out_tasks, source, folder, board)
+            keeper = _Keeper(trainer, folder, held_out)
+            trainer.add_callback(Progress(folder, board))
+            if not folder.step:
+                keeper.judge(0)
+            _take_steps(trainer, keeper, folder)
+            keeper.judge(folder.step)
+    _finish(recipe, keeper.policy(), held_out, folder)
 
-        held_out = {"before": _held_out("before", recipe, trainer, texts, score, folder)}
-        trainer.train()
-        with atomic_path(folder.policy) as draft:
-            model.config.use_cache = True  # the trainer turns it off
-            model.save_pretrained(draft)
-            AutoTokenizer.from_pretrained(folder.initial_policy).save_pretrained(draft)
-        held_out["after"] = _held_out("after", recipe, trainer, texts, score, folder)
 
-    summary = compare(held_out["before"].scores, held_out["after"].scores)
-    summary |= {"steps": recipe.grpo.steps, "seconds": round(time.monotonic() - started, 1)}
-    folder.write_summary(summary)
+def _zero_shot_voices(recipe: Recipe) -> Sequence[Voice]:
+    if not recipe.data.zero_shot:
+        return ()
+    voices = [v for v in settings_bank(Settings(**recipe.scorer_options())).voices if v.text]
+    if not voices:
+        raise InputError(
+            "data.zero_shot needs prompts with transcripts, but reward.prompts has none."
+        )
+    return voices
+
+
+def _take_steps(trainer: SpeechTrainer, keeper: _Keeper, folder: RunFolder) -> None:
+    trainer.add_callback(keeper)
+    if folder.step:
+        logger.info("Resuming from step %d.", folder.step)
+    try:
+        if folder.step == trainer.args.max_steps:  # only what follows training is left to do
+            trainer._load_from_checkpoint(str(folder.checkpoint))
+        else:
+            trainer.train(resume_from_checkpoint=folder.checkpoint and str(folder.checkpoint))
+    except RewardServerError as outage:
+        if trainer.state.global_step > folder.step:
+            trainer.save_now()
+            keeper.keep(trainer.state.global_step)
+        raise RewardServerError(
+            f"{outage}\nThe run is saved at step {folder.step}. The same command resumes it."
+        ) from outage
+
+
+class _Keeper(TrainerCallback):
+    """Keeps the last checkpoint, and the policy that does best on the held-out texts."""
+
+    def __init__(self, trainer: SpeechTrainer, folder: RunFolder, held_out: HeldOut | None) -> None:
+        self._trainer, self._folder, self._held_out = trainer, folder, held_out
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.keep(state.global_step)
+        try:
+            self.judge(state.global_step)
+        except RewardServerError as outage:  # the next step meets it too, in every process
+            logger.warning("The held-out texts were not scored. %s", outage)
+
+    def keep(self, step: int) -> None:
+        self._trainer.accelerator.wait_for_everyone()
+        if self._folder.is_main:
+            self._folder.keep_checkpoint(step)
+        self._trainer.accelerator.wait_for_everyone()
+
+    def judge(self, step: int) -> None:
+        if self._held_out is None or self._held_out.file(step).exists():
+            return
+        reward, rows = self._held_out.score(self._trainer, step)
+        is_best = step and all(reward > other for other in self._held_out.rewards().values())
+        if is_best and not self._folder.best(step).exists():
+            self.policy().save(self._folder.best(step))
+        write_json_lines(self._held_out.file(step), rows)
+        if is_best:
+            self._folder.drop_other_bests(step)
+
+    def policy(self) -> Policy:
+        """The weights as they stand, with any LoRA merged in."""
+        initial, model = read_policy(str(self._folder.initial_policy)), self._trainer.model
+        if hasattr(model, "merge_and_unload"):
+            model = copy.deepcopy(model).merge_and_unload()
+        initial.model.load_state_dict(model.state_dict())
+        return initial
+
+
+def _finish(recipe: Recipe, policy: Policy, held_out: HeldOut, folder: RunFolder) -> None:
+    for earlier in (folder.policy, folder.export, folder.staging):  # a run can be made longer
+        shutil.rmtree(earlier, ignore_errors=True)
+    policy.save(folder.policy)
+    if recipe.export:
+        policy.export(folder.export, recipe.model, recipe.hub)
+    with atomic_path(folder.held_out / "after.jsonl") as draft:
+        shutil.copyfile(held_out.file(folder.step), draft)
+    rewards = held_out.rewards()
+    best = max(rewards, key=rewards.__getitem__)
+    summary = compare(held_out.scores(0), held_out.scores(folder.step))
+    summary |= {"steps": folder.step, "best": {"step": best, "reward": rewards[best]}}
     plot_run(folder.metrics(), summary, folder.plot)
-    _write_audio(recipe, held_out, folder)
-    return summary
-
-
-def _held_out(
-    stage: str, recipe: Recipe, trainer: Any, texts: Texts, score: Scoring, folder: RunFolder
-) -> HeldOut:
-    logger.info("Scoring %d held-out texts %s training.", len(texts.held_out), stage)
-    sampling = recipe.sampling.model_dump()
-    sampling["max_new_tokens"] = sampling.pop("max_tokens")
-    # Training wraps the model's forward in autocast, so "before" is given the same.
-    with trainer.accelerator.autocast():
-        rollouts = sample_rollouts(
-            trainer.model, trainer.processing_class, texts.held_out, recipe.seed, **sampling
-        )
-    scores = score(rollouts)
-    rows = (
-        with_score({"id": n, "text": r.text, "tokens": r.tokens, "truncated": r.truncated}, s)
-        for n, (r, s) in enumerate(zip(rollouts, scores, strict=True))
-    )
-    write_json_lines(folder.held_out / f"{stage}.jsonl", rows)
-    return HeldOut(rollouts, scores)
-
-
-def _write_audio(recipe: Recipe, held_out: dict[str, HeldOut], folder: RunFolder) -> None:
-    """The first texts, not the best. A server returns no audio, so it is decoded again here."""
-    settings = Settings(**recipe.scorer_options())
-    if not (settings.prompts or settings.preset.prompts):
-        logger.info("No audio is saved, since the recipe has no reward.prompts to speak with.")
-        return
-    scorer = Scorer(**asdict(settings))
-    for stage, heard in held_out.items():
-        waveforms, rate = scorer.speak(heard.rollouts[:AUDIO_SAMPLES])
-        for number, waveform in enumerate(waveforms):
-            if waveform is not None:
-                write_wav(folder.audio / f"{number:03}_{stage}.wav", waveform, rate)
+    folder.write_summary(summary)  # last, since it marks the run as finished

@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-import logging
-import statistics
+import os
+import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import PrinterCallback, TrainerCallback
+from transformers import AutoTokenizer, PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from reward_server.errors import RewardServerError
+from reward_server.errors import InputError
+from reward_server.extras import explain_missing
+from reward_server.tokens import COSYVOICE2
 from training.grpo.recipe import Recipe
+from training.grpo.resampling import flat_groups, refill
+from training.grpo.reward_function import SpeechReward
 from training.grpo.reward_source import Scoring
 from training.grpo.run_folder import RunFolder
-from training.policy.sampling import to_rollout
-from training.policy.tokenizer import first_speech_id, prompt_for
+from training.policy.model import SpeechQwen2ForCausalLM
+from training.policy.sampling import Task
+from training.policy.tokenizer import first_speech_id
 
-logger = logging.getLogger(__name__)
-
-# Our names for what TRL and `SpeechReward` log.
-METRICS = {
-    "reward": "reward",
-    "error_rate": "error_rate",
-    "tokens": "completions/mean_length",
-    "truncated_share": "completions/clipped_ratio",
-    "no_spread_share": "frac_reward_zero_std",
-    "unscored_share": "unscored_share",
-    "entropy": "entropy",
-    "kl": "kl",
-    "grad_norm": "grad_norm",
-    "learning_rate": "learning_rate",
-    "reward_seconds": "reward_seconds",
-}
+DAPO_CLIP_HIGH, DAPO_REFILLS = 0.28, 2
 # transformers 5.23 renamed it.
 _CHECKPOINTING = next(
     name
@@ -44,85 +34,26 @@ _CHECKPOINTING = next(
 )
 
 
-class SpeechReward:
-    """A TRL reward function. An unscored row is None, which TRL leaves out of its group."""
-
-    def __init__(self, score: Scoring, first_id: int) -> None:
-        self._score, self._first_id = score, first_id
-        self.__name__ = "speech"
-
-    def __call__(
-        self,
-        completion_ids: Sequence[Sequence[int]],
-        text: Sequence[str],
-        trainer_state: Any,
-        log_metric: Callable[[str, float], None],
-        **_: Any,
-    ) -> list[float | None]:
-        started = time.monotonic()
-        # The step is part of the group, so that a text meets another voice in the next epoch.
-        scores = self._score(
-            [
-                to_rollout(line, ids, self._first_id, group=f"{trainer_state.global_step} {line}")
-                for line, ids in zip(text, completion_ids, strict=True)
-            ]
-        )
-        failures = [score.message for score in scores if score.status == "error"]
-        if len(failures) == len(scores):
-            raise RewardServerError(f"No rollout of this step could be scored. {failures[0]}")
-        if failures:
-            logger.warning("%d rollouts are left out of this step. %s", len(failures), failures[0])
-        rates = [score.error_rate for score in scores if score.error_rate is not None]
-        log_metric("error_rate", statistics.fmean(rates or [float("nan")]))
-        log_metric("unscored_share", 1 - len(rates) / len(scores))
-        log_metric("reward_seconds", time.monotonic() - started)
-        return [score.reward for score in scores]
-
-
-class _Progress(TrainerCallback):
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._seconds: list[float] = []
-
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._last = time.monotonic()
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if "reward" not in logs:  # the totals at the end
-            return
-        now = time.monotonic()
-        self._seconds.append(now - self._last)
-        self._last = now
-        row = {ours: logs[theirs] for ours, theirs in METRICS.items() if theirs in logs}
-        self._folder.add_metrics({"step": state.global_step, **row, "seconds": self._seconds[-1]})
-        left = (state.max_steps - state.global_step) * statistics.fmean(self._seconds[-20:])
-        reward, errors = (
-            float("nan") if row[k] is None else row[k] for k in ("reward", "error_rate")
-        )
-        logger.info(
-            "step %d/%d  reward %.3f  error rate %.3f  %.0f tokens  %.1f min left",
-            *(state.global_step, state.max_steps, reward, errors, row["tokens"], left / 60),
-        )
-
-
-def build_trainer(
-    recipe: Recipe,
-    model: Any,
-    tokenizer: Any,
-    texts: Sequence[str],
-    score: Scoring,
-    folder: RunFolder,
-) -> GRPOTrainer:
+def trainer_config(recipe: Recipe, folder: RunFolder) -> GRPOConfig:
+    """Making it also joins the other processes, if there are any."""
     grpo, sampling = recipe.grpo, recipe.sampling
-    rollouts = grpo.texts_per_step * grpo.rollouts_per_text
-    micro_batch = max(n for n in range(1, grpo.micro_batch + 1) if rollouts % n == 0)
     on_gpu = recipe.device != "cpu" and torch.cuda.is_available()
-    config = GRPOConfig(
-        output_dir=str(folder.path),
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    if grpo.texts_per_step % processes:
+        raise InputError(f"grpo.texts_per_step must be a multiple of the {processes} processes.")
+    if sampling.vllm:
+        with explain_missing("vllm"):
+            import vllm  # noqa: F401
+    rollouts = grpo.texts_per_step * grpo.rollouts_per_text // processes
+    micro_batch = max(n for n in range(1, grpo.micro_batch + 1) if rollouts % n == 0)
+    return GRPOConfig(
+        output_dir=str(folder.staging),
         seed=recipe.seed,
         use_cpu=not on_gpu,
         bf16=on_gpu and torch.cuda.is_bf16_supported(),  # autocast over fp32 master weights
         dataloader_pin_memory=False,
+        ddp_find_unused_parameters=False,
+        ddp_timeout=int(recipe.reward.patience + recipe.reward.timeout) + 1800,
         max_steps=grpo.steps,
         num_generations=grpo.rollouts_per_text,
         per_device_train_batch_size=micro_batch,
@@ -131,23 +62,90 @@ def build_trainer(
         lr_scheduler_type=grpo.schedule.replace("constant", "constant_with_warmup"),
         warmup_steps=grpo.warmup_steps,
         beta=grpo.kl,
+        epsilon_high=DAPO_CLIP_HIGH if grpo.algorithm == "dapo" else None,
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         top_k=sampling.top_k,
         max_completion_length=sampling.max_tokens,
+        use_vllm=sampling.vllm,
+        vllm_mode="server" if sampling.vllm_url else "colocate",
+        vllm_server_base_url=sampling.vllm_url,
         logging_steps=1,
-        save_strategy="no",
+        save_steps=grpo.checkpoint_every,
         report_to="none",
         disable_tqdm=True,
         **{_CHECKPOINTING: False},
     )
-    trainer = GRPOTrainer(
-        model=model,
-        reward_funcs=SpeechReward(score, first_speech_id(tokenizer)),
-        args=config,
-        train_dataset=Dataset.from_dict({"prompt": [*map(prompt_for, texts)], "text": [*texts]}),
-        processing_class=tokenizer,
-        callbacks=[_Progress(folder)],
-    )
-    trainer.remove_callback(PrinterCallback)
-    return trainer
+
+
+class SpeechTrainer(GRPOTrainer):
+    """Adds time by stage, and dynamic sampling."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        config: GRPOConfig,
+        folder: RunFolder,
+        tasks: Sequence[Task],
+        score: Scoring,
+    ) -> None:
+        self._recipe, self._tasks = recipe, tasks
+        # The trainer makes its tokenizer's end token the model's, so it has to be the stop.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder.initial_policy, padding_side="left", eos_token=COSYVOICE2.stops[0]
+        )
+        self._reward = SpeechReward(score, first_speech_id(tokenizer))
+        lora = None
+        if rank := recipe.grpo.lora_rank:
+            from peft import LoraConfig
+
+            lora = LoraConfig(
+                r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+            )
+        super().__init__(
+            model=SpeechQwen2ForCausalLM.from_pretrained(
+                folder.initial_policy, dtype=torch.float32
+            ),
+            reward_funcs=self._reward,
+            args=config,
+            train_dataset=Dataset.from_list([dict(task) for task in tasks]),
+            processing_class=tokenizer,
+            peft_config=lora,
+        )
+        self.remove_callback(PrinterCallback)
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        self._started, self._reward.seconds = time.monotonic(), 0.0
+        batch = super()._generate_and_score_completions(inputs)
+        size, gather = self._recipe.grpo.rollouts_per_text, self.accelerator.gather
+        for attempt in range(DAPO_REFILLS if self._recipe.grpo.algorithm == "dapo" else 0):
+            if not gather(flat_groups(batch, size)).any():
+                break
+            rng = random.Random(
+                repr((self.args.seed, self.state.global_step, attempt, self.args.process_index))
+            )
+            tasks = [
+                task for task in rng.sample(self._tasks, len(inputs) // size) for _ in range(size)
+            ]
+            fresh = super()._generate_and_score_completions(tasks)
+            batch = refill(batch, fresh, size, self.processing_class.pad_token_id)
+            batch["num_items_in_batch"] = gather(batch["completion_mask"].sum()).sum()
+        self._sampled = time.monotonic()
+        return batch
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs:
+            now = time.monotonic()
+            logs["seconds"], logs["update_seconds"] = now - self._started, now - self._sampled
+            logs["reward_seconds"] = self._reward.seconds
+            logs["generate_seconds"] = self._sampled - self._started - self._reward.seconds
+            if self.args.device.type == "cuda":
+                logs["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        super().log(logs, start_time)
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """TRL would write one with every checkpoint."""
+
+    def save_now(self) -> None:
+        """Between two steps, as when the rewards for the next could not be had."""
+        self._save_checkpoint(self.model_wrapped, trial=None)

@@ -9,7 +9,14 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Config, Qwen2ForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    Qwen2Config,
+    Qwen2ForCausalLM,
+    Qwen2Model,
+)
 
 # The bias of every row that is not speech. Minus infinity would make the entropy NaN.
 MASKED = -10000.0
@@ -18,6 +25,12 @@ MASKED = -10000.0
 class SpeechQwen2Config(Qwen2Config):
     model_type = "speech_qwen2"
     auto_map: ClassVar[dict[str, str]] = {}  # TRL reads it for a class that transformers lacks
+
+
+class SpeechQwen2Model(Qwen2Model):
+    """The backbone alone, which vLLM asks `AutoModel` for."""
+
+    config_class = SpeechQwen2Config
 
 
 class SpeechQwen2ForCausalLM(Qwen2ForCausalLM):
@@ -31,4 +44,5 @@ class SpeechQwen2ForCausalLM(Qwen2ForCausalLM):
 
 
 AutoConfig.register(SpeechQwen2Config.model_type, SpeechQwen2Config, exist_ok=True)
+AutoModel.register(SpeechQwen2Config, SpeechQwen2Model, exist_ok=True)
 AutoModelForCausalLM.register(SpeechQwen2Config, SpeechQwen2ForCausalLM, exist_ok=True)

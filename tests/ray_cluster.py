@@ -1,0 +1,43 @@
+"""Run by test_clusters.py: scores a file on two Ray nodes, directly and through a server."""
+
+import sys
+from pathlib import Path
+
+from ray.cluster_utils import Cluster
+
+from reward_server.commands.main import main
+from reward_server.serving.launch import running_server
+
+# A term of no weight to speak of, which notes its node and once kills its own actor midway.
+TERM = """
+import os, pathlib, ray
+seen = []
+def term(**row):
+    folder = pathlib.Path(__file__).parent
+    (folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+    seen.append(row)
+    if len(seen) == 5:
+        try:
+            (folder / "killed").touch(exist_ok=False)
+        except FileExistsError:
+            return 0
+        os.kill(os.getpid(), 9)
+    return 0
+"""
+
+if __name__ == "__main__":
+    rollouts, folder = sys.argv[1], Path(sys.argv[2])
+    (folder / "term.py").write_text(TERM)
+    (folder / "reward.toml").write_text('custom.x = { function = "term.py:term", weight = 1e-300 }')
+    node = {"num_cpus": 1, "object_store_memory": 100 << 20, "include_dashboard": False}
+    cluster = Cluster(initialize_head=True, head_node_args=node)
+    try:
+        cluster.add_node(**node)
+        cluster.wait_for_nodes()
+        flags = [f"--ray-address={cluster.address}", "--model=mini", "--device=cpu"]
+        reward = f"--reward={folder}/reward.toml"
+        main(["score", rollouts, f"--output={folder}/scored.jsonl", reward, *flags])
+        with running_server([*flags, "--model-name=reward"], folder / "server.log") as server:
+            main(["score", rollouts, f"--output={folder}/served.jsonl", f"--url={server.url}"])
+    finally:
+        cluster.shutdown()

@@ -1,0 +1,70 @@
+"""Ray and several training processes, each in a network namespace that has only loopback."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import DATA
+
+QUIET = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+
+
+@pytest.fixture
+def isolated():
+    prefix = [
+        "unshare",
+        "--net",
+        "--map-root-user",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
+    if (
+        not shutil.which("unshare")
+        or subprocess.run([*prefix, "true"], capture_output=True).returncode
+    ):
+        pytest.skip("no network namespace can be made here")
+
+    def run(*command):
+        environment = os.environ | QUIET | {"GLOO_SOCKET_IFNAME": "lo"}
+        result = subprocess.run(
+            [*prefix, sys.executable, *map(str, command)],
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+        assert result.returncode == 0, result.stderr[-4000:]
+        return result.stderr
+
+    return run
+
+
+def test_two_ray_nodes_score_as_one_process_does_though_an_actor_dies(
+    isolated, scorer, readings, tmp_path
+):
+    log = isolated(Path(__file__).with_name("ray_cluster.py"), DATA / "true_tokens.jsonl", tmp_path)
+    expected = [(score.reward, score.transcript) for score in scorer.score(readings)]
+    for name in ("scored", "served"):
+        rows = map(json.loads, (tmp_path / f"{name}.jsonl").read_text().splitlines())
+        assert [(row["reward"], row["transcript"]) for row in rows] == expected
+    assert "A Ray actor was lost" in log
+    assert len(list(tmp_path.glob("node-*"))) == 2
+
+
+def test_two_processes_under_accelerate_train_against_one_server(isolated, tmp_path):
+    launcher = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
+    changes = ["device=cpu", "grpo.steps=2", "grpo.texts_per_step=4", "data.held_out_texts=2"]
+    changes += ["grpo.checkpoint_every=1", "grpo.algorithm=dapo"]
+    flags = [f"--output={tmp_path}", *(f"--set={change}" for change in changes)]
+    isolated(*launcher, "-m", "training", "train", "mini", *flags)
+    metrics = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [(row["step"], row["reward"] > 0.3) for row in metrics] == [(1, True), (2, True)]
+    assert (tmp_path / "server.log").read_text().count("Ready:") == 1
+    assert (tmp_path / "checkpoints/step-2/rng_state_1.pth").is_file()
+    assert (tmp_path / "export/llm.pt").is_file()

@@ -1,0 +1,35 @@
+"""Write a trained policy as a folder that stock CosyVoice loads."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from reward_server.commands.flags import add_scorer_flags
+from reward_server.errors import InputError
+from reward_server.files.atomic import refuse_existing
+
+EXTRA = "train"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="SOURCE", help="a policy's folder, or a run's")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR")
+    parser.add_argument(
+        "--model", help="whose other files go with it (default: the model it was imported from)"
+    )
+    add_scorer_flags(parser, ["hub"])
+
+
+def run(args: argparse.Namespace) -> None:
+    refuse_existing(args.output)
+    source = args.source / "policy" if (args.source / "run.json").exists() else args.source
+    if not (source / "config.json").is_file():
+        raise InputError(
+            f"{source} has no config.json. Give a policy's folder or a finished run's."
+        )
+    from training.policy.folders import read_policy
+
+    hub = args.hub or "auto"
+    read_policy(str(source), hub).export(args.output, args.model, hub)
+    print(f"Wrote {args.output}.")

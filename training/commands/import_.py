@@ -1,0 +1,29 @@
+"""Write a released CosyVoice2's policy as a Hugging Face folder."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from reward_server.commands.flags import add_scorer_flags
+from reward_server.files.atomic import refuse_existing
+
+EXTRA = "train"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="mini, cosyvoice2, a hub id, a folder as released, or one from upstream's converter",
+    )
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR")
+    add_scorer_flags(parser, ["hub"])
+
+
+def run(args: argparse.Namespace) -> None:
+    refuse_existing(args.output)
+    from training.policy.folders import read_policy
+
+    read_policy(args.source, args.hub or "auto").save(args.output)
+    print(f"Wrote {args.output}.")

@@ -1,0 +1,70 @@
+"""Turn texts into train.parquet and test.parquet, in the schema of CosyVoice's verl recipe."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from reward_server.commands.flags import positive
+from reward_server.errors import InputError
+from reward_server.files.atomic import atomic_path, refuse_existing, write_json_lines
+from training.texts import MAX_CHARACTERS, read_texts, set_aside, without
+
+EXTRA = "train"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="text, CSV, TSV, JSON Lines, Parquet or a data set's id")
+    add("--output", type=Path, required=True, metavar="DIR")
+    add("--test", metavar="SOURCE", help="the test texts; by default some are set aside")
+    add("--test-size", type=positive, default=200, metavar="N", help="(default: %(default)s)")
+    add(
+        "--max-characters",
+        type=positive,
+        default=MAX_CHARACTERS,
+        metavar="N",
+        help="drop longer texts; three Latin letters count as one (default: %(default)s)",
+    )
+    add("--seed", type=int, default=0)
+
+
+def run(args: argparse.Namespace) -> None:
+    refuse_existing(args.output)
+    read = {s: read_texts(s, args.max_characters) for s in (args.source, args.test) if s}
+    texts = read[args.source].kept
+    test = read[args.test].kept if args.test else set_aside(texts, args.test_size, args.seed)
+    train = without(texts, test)
+    if not train:
+        raise InputError(f"{args.source} has no text left once the test texts are set aside.")
+    with atomic_path(args.output) as draft:
+        draft.mkdir()
+        for split, rows in (("train", train), ("test", test)):
+            _write(draft / f"{split}.parquet", rows, split, Path(args.source).name)
+        dropped = (asdict(row) for texts in read.values() for row in texts.dropped)
+        write_json_lines(draft / "dropped.jsonl", dropped)
+    for source, result in read.items():
+        print(f"{source}: {result.summary()}.")
+    print(
+        f"Wrote {len(train)} training and {len(test)} test texts to {args.output}, with none in "
+        "both. dropped.jsonl lists the others."
+    )
+
+
+def _write(path: Path, texts: Sequence[str], split: str, source: str) -> None:
+    import pyarrow
+    from pyarrow import parquet
+
+    rows = [
+        {
+            "data_source": source,
+            "prompt": [{"role": "user", "content": text}, {"role": "assistant", "content": ""}],
+            "ability": "text-to-speech",
+            "reward_model": {"style": "rule", "ground_truth": text},
+            "extra_info": {"split": split, "index": index, "text": text},
+        }
+        for index, text in enumerate(texts)
+    ]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), path)
