@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import ray
 from ray.cluster_utils import Cluster
 
 from reward_server.commands.main import main
@@ -40,4 +41,5 @@ if __name__ == "__main__":
         with running_server([*flags, "--model-name=reward"], folder / "server.log") as server:
             main(["score", rollouts, f"--output={folder}/served.jsonl", f"--url={server.url}"])
     finally:
+        ray.shutdown()
         cluster.shutdown()

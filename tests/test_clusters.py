@@ -14,7 +14,7 @@ QUIET = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0
 
 
 @pytest.fixture
-def isolated():
+def isolated(tmp_path_factory):
     prefix = [
         "unshare",
         "--net",
@@ -32,6 +32,7 @@ def isolated():
 
     def run(*command):
         environment = os.environ | QUIET | {"GLOO_SOCKET_IFNAME": "lo"}
+        environment["HOME"] = str(tmp_path_factory.mktemp("home"))  # Ray keeps a token there
         result = subprocess.run(
             [*prefix, sys.executable, *map(str, command)],
             env=environment,
