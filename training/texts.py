@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -97,7 +97,8 @@ def _each_text(source: str) -> Iterator[tuple[str, str]]:
 def _dataset_rows(source: str) -> Iterator[Row]:
     dataset = open_dataset(source, "Save its texts to a file.")
     columns = [column for column in dataset.column_names if column_key(column) in TEXT_COLUMNS]
-    for number, fields in enumerate(dataset.select_columns(columns) if columns else [{}], start=1):
+    rows: Iterable[dict] = dataset.select_columns(columns) if columns else [{}]
+    for number, fields in enumerate(rows, start=1):
         yield Row(f"{source}, row {number}", fields)
 
 

@@ -58,9 +58,7 @@ def main() -> None:
     theirs = asyncio.run(rewards(config, AutoTokenizer.from_pretrained(policy.path), rollouts))
     direct = RewardClient(config.reward.custom_reward_function.reward_kwargs.url).score(rollouts)
     same = sum(abs(a - (b.reward or 0)) < 1e-6 for a, b in zip(theirs, direct, strict=True))
-    print(
-        f"{same} of {len(rollouts)} rewards equal the client's. Their mean is {np.mean(theirs):.3f}."
-    )
+    print(f"{same} of {len(rollouts)} rewards equal the client's; mean {np.mean(theirs):.3f}.")
 
 
 if __name__ == "__main__":

@@ -42,13 +42,11 @@ class SoundLikelihood:
         probabilities = np.exp(log_probs.astype(np.float64))
         summed = np.einsum("fk,fkc->fc", probabilities, member[ids])
         emissions = torch.from_numpy(np.maximum(summed, probabilities[:, -1:] + 1e-30)).log()
-        loss = F.ctc_loss(
-            emissions,
+        targets, lengths = (
             torch.tensor(labels, dtype=torch.long),
-            (len(ids),),
-            (len(labels),),
-            reduction="sum",
+            torch.tensor([len(ids), len(labels)]),
         )
+        loss = F.ctc_loss(emissions, targets, lengths[0], lengths[1], reduction="sum")
         return min(math.exp(-float(loss) / max(len(units), 1)), 1.0)
 
     def _labels(self, unit: Unit) -> list[frozenset[int]]:

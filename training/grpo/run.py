@@ -82,7 +82,7 @@ def _take_steps(trainer: SpeechTrainer, keeper: _Keeper, folder: RunFolder) -> N
         if folder.step == trainer.args.max_steps:  # only what follows training is left to do
             trainer._load_from_checkpoint(str(folder.checkpoint))
         else:
-            trainer.train(resume_from_checkpoint=folder.checkpoint and str(folder.checkpoint))
+            trainer.train(resume_from_checkpoint=str(folder.checkpoint) if folder.step else None)
     except RewardServerError as outage:
         if trainer.state.global_step > folder.step:
             trainer.save_now()

@@ -27,11 +27,11 @@ from training.policy.tokenizer import first_speech_id
 
 DAPO_CLIP_HIGH, DAPO_REFILLS = 0.28, 2
 # transformers 5.23 renamed it.
-_CHECKPOINTING = next(
-    name
-    for name in ("activation_checkpointing", "gradient_checkpointing")
-    if hasattr(GRPOConfig, name)
-)
+_NO_RECOMPUTING: dict[str, Any] = {
+    "activation_checkpointing"
+    if hasattr(GRPOConfig, "activation_checkpointing")
+    else "gradient_checkpointing": False
+}
 
 
 def trainer_config(recipe: Recipe, folder: RunFolder) -> GRPOConfig:
@@ -74,12 +74,14 @@ def trainer_config(recipe: Recipe, folder: RunFolder) -> GRPOConfig:
         save_steps=grpo.checkpoint_every,
         report_to="none",
         disable_tqdm=True,
-        **{_CHECKPOINTING: False},
+        **_NO_RECOMPUTING,
     )
 
 
 class SpeechTrainer(GRPOTrainer):
     """Adds time by stage, and dynamic sampling."""
+
+    model: Any
 
     def __init__(
         self,
@@ -124,11 +126,11 @@ class SpeechTrainer(GRPOTrainer):
             rng = random.Random(
                 repr((self.args.seed, self.state.global_step, attempt, self.args.process_index))
             )
-            tasks = [
+            tasks: Any = [
                 task for task in rng.sample(self._tasks, len(inputs) // size) for _ in range(size)
             ]
             fresh = super()._generate_and_score_completions(tasks)
-            batch = refill(batch, fresh, size, self.processing_class.pad_token_id)
+            batch = refill(batch, fresh, size, self._tokenizer.pad_token_id)
             batch["num_items_in_batch"] = gather(batch["completion_mask"].sum()).sum()
         self._sampled = time.monotonic()
         return batch
