@@ -125,9 +125,9 @@ def test_the_longest_input_ends_and_a_longer_one_is_refused(score, piece):
 
 
 def test_a_row_can_give_its_own_pinyin(score):
-    assert score("他很重。", "他很众").reward == score("他很重。", "他很虫").reward == 1
-    for pinyin in ("ta1 hen3 zhong4", "tā hěn zhòng", "_ _ ZHONG4"):
-        rewards = [score("他很重。", f"他很{c}", pinyin=pinyin).reward == 1 for c in "重众虫"]
+    assert score("他姓曾。", "他姓增").reward == score("他姓曾。", "他姓层").reward == 1
+    for pinyin in ("ta1 xing4 zeng1", "tā xìng zēng", "_ _ ZENG1"):
+        rewards = [score("他姓曾。", f"他姓{c}", pinyin=pinyin).reward == 1 for c in "曾增层"]
         assert rewards == [True, True, False]
     assert "2 syllables, but the text has 3" in score("他很重", "", pinyin="ta1 hen3").message
     assert "not pinyin" in score("他很重", "", pinyin="ta1 hen3 重").message

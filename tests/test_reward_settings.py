@@ -209,9 +209,9 @@ def test_the_recogniser_listens_for_the_texts_language(scorer, configured, monke
 
 def test_explanations_and_pinyin_cross_the_wire(server, scorer):
     rollouts = [
-        Rollout("他很重。", transcript="他很虫", pinyin="_ _ zhong4"),
+        Rollout("他姓曾。", transcript="他姓层", pinyin="_ _ zeng1"),
         Rollout("今天下雨", audio=CLIP),
     ]
     scores = RewardClient(server[0].url).score(rollouts)
     assert scores == scorer.score(rollouts)
-    assert scores[0].alignment[0]["expected"] == "重 zhong4"
+    assert scores[0].alignment[0]["expected"] == "曾 zeng1"

@@ -54,7 +54,7 @@ def validated(schema: type[Schema], settings: Mapping[str, Any], what: str) -> S
 
 
 def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, value in table.items():
         settings |= (
             dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from reward_server.records import RowError
@@ -12,15 +12,23 @@ from reward_server.rewards import literal, spoken
 from reward_server.rewards.align import Keys, Step, align
 from reward_server.rewards.config import Comparing
 from reward_server.rewards.english import respaced
+from reward_server.rewards.homophones import sound_alike
 from reward_server.rewards.lattice import ANY_WORD, Choice, Lattice, Unit
 from reward_server.rewards.lexicon import simplify
 from reward_server.rewards.tags import has_speech, without_instruction
 
 MAX_CHARACTERS = 4000  # five minutes of speech is about 1,500
 EDITS = ("substituted", "dropped", "added")
+
+
+def _by_sound(unit: Unit, tones: bool) -> tuple[str, ...]:
+    sounds = unit.sounds if tones else [sound[:-1] for sound in unit.sounds]
+    return (*unit.spellings, *(sounds or [sound_alike(unit.spellings[0])]))
+
+
 _KEYS: dict[str, Keys] = {
-    "toned-pinyin": lambda unit: unit.spellings + unit.sounds,
-    "toneless-pinyin": lambda unit: (*unit.spellings, *(sound[:-1] for sound in unit.sounds)),
+    "toned-pinyin": partial(_by_sound, tones=True),
+    "toneless-pinyin": partial(_by_sound, tones=False),
     "characters": lambda unit: unit.spellings,
     "words": lambda unit: unit.spellings,
 }
@@ -83,13 +91,18 @@ class Comparer:
         wanted = expected.lattice.choices
         heard: Sequence[Choice]
         if self._config.reading == "spoken":
-            said = self._in_units(spoken.read_aloud(transcript, expected.language), "transcript")
+            said = self._in_units(
+                spoken.read_aloud(transcript, expected.language, heard=True), "transcript"
+            )
             heard = respaced(said.choices, wanted)
         elif self._config.reading == "punctuation-only":
             heard = self._literal(simplify(transcript.encode(errors="replace").decode())).choices
         else:
             heard = self._literal(transcript).choices
-        steps, usual = align(wanted, heard, _KEYS[units]), expected.lattice.usual
+        keys = _KEYS[
+            units if self._config.reading == "spoken" else "words"
+        ]  # or as they are written
+        steps, usual = align(wanted, heard, keys), expected.lattice.usual
         # The usual reading's length divides for all, so that a longer one earns no discount.
         if units == "words":
             return Comparison(

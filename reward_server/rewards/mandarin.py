@@ -19,6 +19,8 @@ def han_units(han: str, before: Word, after: Word) -> list[Unit]:
             readings = [lone_readings(word.text, previous, following)]
         else:
             readings = [_with_full_tone(c, r) for c, r in zip(word.text, listed, strict=True)]
+            if word.text[0] == "得" and len(previous.text) == 1 and previous.part == "v":
+                readings[0] += ("de5",)  # 做得到 is 做 得 到, however it was parted
         for at, (character, sounds) in enumerate(zip(word.text, readings, strict=True)):
             # 儿 only colours the syllable before it, unless it means "child".
             follows = (at > 0 or previous is not EDGE) and not (units and units[-1].optional)

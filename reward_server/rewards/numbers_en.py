@@ -194,5 +194,5 @@ def say_sign(found: re.Match[str]) -> str | None:
     return {
         **{"+": "plus", "=": "(equals|is equal to|is)", "×": "(times|by)", "÷": "divided by"},
         **{"&": "and", "@": "at", "#": "(|number|hash|hashtag|sharp)", "/": "(|slash|per|or)"},
-        **{"±": "plus or? minus", "%": "percent"},
+        **{"±": "plus or? minus", "%": "percent", "²": "squared", "³": "cubed"},
     }.get(sign)

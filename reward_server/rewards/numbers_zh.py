@@ -41,6 +41,10 @@ _MEASURES = _TAKES_LIANG + "元米克斤吨里公千万亿多余分秒度页字�
 _TAKES_ER = "月日号楼班期届级"
 # What to give as `after` for a count, and for a plain cardinal, whose 2 is always 二.
 _COUNTED, _BARE = "米", "余"
+_BY_GE = ("个小时", "小时", "个月", "个")
+IDIOM = re.compile(
+    rf"([0-9]{{1,2}})\.([0-9]{{1,2}})(折|米|m(?![a-zA-Z/²³])|{'|'.join(_BY_GE)}|[年天岁斤倍])"
+)
 _SPORT = re.compile("比|赢|胜|负|输|领先|落后|战平|击败")
 
 
@@ -60,6 +64,23 @@ def say_figure(found: re.Match[str]) -> str:
         fraction = f"{sign}{_cardinal(under)}分之{_cardinal(over)}"
         return either(fraction, date * (1 <= over <= 12 and 1 <= under <= 31))
     return _quantity(found, sign, before, after)
+
+
+def say_idiom(found: re.Match[str]) -> str:
+    """A decimal whose measure word may come in the middle: 一米七五, 两个半小时, 八五折."""
+    whole, decimals, measure = found.groups()
+    usual = f"{_number(f'{whole}.{decimals}', '', _COUNTED)}{measure}"
+    count, digits = _integer(whole, "", _COUNTED), _spelled(decimals, phone=False)
+    if measure == "折":
+        return either(usual, f"{_cardinal(int(whole))}{digits}折")
+    if measure in ("米", "m"):
+        return either(usual.replace("m", "米"), f"{count}米{digits}" * bool(int(whole)))
+    if decimals != "5":
+        return usual
+    counter, noun = ("个", measure[-2:].removeprefix("个")) if measure in _BY_GE else (measure, "")
+    return either(
+        usual, f"{count}{counter}半{noun}" if int(whole) else f"半{counter}{'?' * bool(noun)}{noun}"
+    )
 
 
 def _quantity(found: re.Match[str], sign: str, before: str, after: str) -> str:
@@ -212,4 +233,5 @@ def say_sign(found: re.Match[str]) -> str | None:
         **{"=": "(等于|是)", "×": "乘以?", "÷": "除以", "±": "正负", "≈": "约等于", "≠": "不等于"},
         **{"≤": "小于或?等于", "≥": "大于或?等于", "&": "(和|与|and)", "@": "(at|艾特|)"},
         **{"#": "(|井号?|号|sharp)", "√": "(|根号)", "%": "(|百分号)"},
+        **{"²": "的?平方", "³": "的?立方"},
     }.get(sign)

@@ -7,6 +7,7 @@ neighbouring words decide, and where they cannot, every reading that could stand
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from reward_server.rewards.lexicon import Word, character_readings
 
@@ -38,6 +39,25 @@ _ALONE = {
     诶ei2/ei4 勒le4/lei1 妳ni3 幺yao1
     """.split()  # noqa: SIM905
 }
+# As a verb, as a noun or measure word, and as an adjective. Empty where that does not decide.
+_ROLES = {
+    **{
+        "种": ("zhong4", "zhong3", ""),
+        "数": ("shu3", "shu4", ""),
+        "重": ("chong2/zhong4", "", "zhong4"),
+    },
+    **{"弹": ("tan2", "dan4", "tan2"), "量": ("liang2", "liang4", ""), "藏": ("cang2", "", "")},
+    **{
+        "传": ("chuan2", "zhuan4", ""),
+        "盛": ("cheng2", "", "sheng4"),
+        "扇": ("shan1", "shan4", ""),
+    },
+    **{"缝": ("feng2", "feng4", ""), "担": ("dan1", "dan4", ""), "处": ("chu3", "chu4", "")},
+    **{"教": ("jiao1", "jiao4", ""), "假": ("", "jia4/jia3", "jia3"), "干": ("", "", "gan1")},
+    **{"空": ("", "", "kong1"), "差": ("cha4", "", "cha4"), "乐": ("le4", "", "le4")},
+    **{"铺": ("pu1", "pu4", ""), "背": ("", "bei4", "bei4"), "凉": ("", "", "liang2")},
+}
+_PRONOUNS = frozenset([*"我你您他她它", "我们", "你们", "他们", "她们", "咱们"])
 _DEGREE = frozenset([*"很太更最真挺多好较越不够超", "这么", "那么", "非常", "特别", "比较", "有点"])
 _POINTING = frozenset("这那哪每几两半")
 _NUMERALS = frozenset("0一二两三四五六七八九十百千万几")
@@ -79,7 +99,32 @@ def _chang(before: Word, after: Word) -> tuple[str, ...]:
 def _hai(before: Word, after: Word) -> tuple[str, ...]:
     if after is EDGE or after.text[:1] in ("给", "了", "回", "清", "钱", "债"):
         return ("huan2", "hai2") if after.text[:1] == "给" else ("huan2",)
+    if after.text in _PRONOUNS or (len(after.text) == 1 and after.part == "n"):
+        return ("huan2",)
     return ("hai2", "huan2") if after.part[0] in "nrmux" else ("hai2",)
+
+
+def _wei(before: Word, after: Word) -> tuple[str, ...]:
+    """为: "for" at the head of a phrase, but "as" or "is" after a verb or before a number."""
+    if after is NUMBER:
+        return ("wei2",)
+    heads = before is EDGE or before.text in _PRONOUNS or before.text in _HELPERS
+    return ("wei4",) if heads else _ALONE["为"]
+
+
+def _by_role(character: str, before: Word, after: Word) -> tuple[str, ...]:
+    as_verb, as_thing, as_quality = _ROLES[character]
+    chosen = ""
+    if before.text in _DEGREE - {"不"}:
+        chosen = as_quality
+    elif _counts(before) or before.text in ("的", "个", "各"):
+        chosen = "" if before.text == "一" else as_thing  # 一数 may be either
+    elif after.text[:1] in ("了", "着", "过", "一", "完", "起") or (
+        before.text in _PRONOUNS | _HELPERS | {"不", "在", "去", "再", "请"}
+        and after.part[0] in "nrv"
+    ):
+        chosen = as_verb
+    return tuple(chosen.split("/")) if chosen else _ALONE[character]
 
 
 def _zhi(before: Word, after: Word) -> tuple[str, ...]:
@@ -94,6 +139,8 @@ _RULES: dict[str, Callable[[Word, Word], tuple[str, ...]]] = {
     "长": _chang,
     "还": _hai,
     "只": _zhi,
+    "为": _wei,
+    **{character: partial(_by_role, character) for character in _ROLES},
     "行": lambda before, _: ("hang2", "xing2") if _counts(before) else ("xing2",),
     "了": lambda before, _: ("le5", "liao3") if before.text[-1:] in ("不", "得") else ("le5",),
     "着": lambda before, after: (

@@ -34,6 +34,8 @@ _PIECE = re.compile(
 _PAUSES = frozenset(",.;:!?、。—\n")
 _SPACE_AMONG_HAN = re.compile(rf"(?<=[{_HAN}])[^\S\n]+(?=[{_HAN}])")
 _KEYCAP = re.compile("[0-9#*]\ufe0f?\u20e3")
+_ROMAN = re.compile("[\u2160-\u217b]")
+_TIMES = re.compile("(?<=[1-9])x(?=[0-9])|(?<=[0-9]0)x(?=[0-9])")  # but not 0x10
 _SUPERSCRIPTS = re.compile("([²³])")
 _PINYIN = re.compile(rf"[a-zü:{_TONED}]+[1-5]?")
 
@@ -48,8 +50,13 @@ def language_of(text: str) -> str:
     )
 
 
-def read_aloud(text: str, language: str, pinyin: str | None = None) -> Lattice:
-    """`pinyin` gives a reading for each Chinese character, or `_` to leave one to the context."""
+def read_aloud(
+    text: str, language: str, pinyin: str | None = None, *, heard: bool = False
+) -> Lattice:
+    """`pinyin` gives a reading for each Chinese character, or `_` to leave one to the context.
+
+    `heard` marks a transcript, in which the particle *de* may be spelled in any of its three ways.
+    """
     noises = sum(tag.startswith("[") or "laugh" in tag for tag in TAG.findall(text))
     cleaned = _clean(text)
     given = _given_readings(pinyin, len(re.findall(f"[{_HAN}]", cleaned)))
@@ -59,8 +66,10 @@ def read_aloud(text: str, language: str, pinyin: str | None = None) -> Lattice:
     for at, (border, piece) in enumerate(pieces):
         if isinstance(piece, str):
             for unit in han_units(piece, borders[at], borders[at + 2]):
-                sound = next(given, None)
-                clauses[-1].append(only(unit._replace(sounds=(sound,)) if sound else unit))
+                sounds = (sound,) if (sound := next(given, None)) else unit.sounds
+                if heard and unit.spellings[0] in "的得地" and "de5" not in sounds:
+                    sounds += ("de5",)
+                clauses[-1].append(only(unit._replace(sounds=sounds)))
         else:
             clauses[-1] += piece
         if border is EDGE and clauses[-1]:
@@ -74,10 +83,11 @@ def _clean(text: str) -> str:
     text = _KEYCAP.sub("", TAG.sub("", text))
     # Pictures such as ™ and ㊗ would otherwise turn into letters. Units and ℃ should.
     text = "".join(c for c in text if c.isascii() or _is_read(c)).replace("’", "'")
+    text = _ROMAN.sub(lambda numeral: str(int(unicodedata.numeric(numeral[0]))), text)
     parts = _SUPERSCRIPTS.split(text.replace("㎡", "m²").replace("㎥", "m³"))
     text = "".join(p if p in "²³" else unicodedata.normalize("NFKC", p) for p in parts)
     text = simplify(text.replace("\0", " ")).replace("\u2044", "/").replace("〇", "零")
-    return _SPACE_AMONG_HAN.sub("", text)
+    return _SPACE_AMONG_HAN.sub("", _TIMES.sub("×", text))
 
 
 def _is_read(character: str) -> bool:
@@ -93,7 +103,14 @@ def _pieces(text: str, language: str) -> Iterator[tuple[Word, str | Sequence[Cho
     at = 0
     while found := _PIECE.search(text, at):
         at = found.end()
-        if found["sign"] and (figure := numbers.FIGURE.match(text, found.start())):
+        if (
+            found["sign"]
+            and language == "zh"
+            and (idiom := numbers_zh.IDIOM.match(text, found.start()))
+        ):
+            at = idiom.end()
+            yield FOREIGN, expand(numbers_zh.say_idiom(idiom))
+        elif found["sign"] and (figure := numbers.FIGURE.match(text, found.start())):
             at = figure.end()
             yield NUMBER, expand(numbers.say_figure(figure))
         elif found["sign"]:
