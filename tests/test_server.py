@@ -146,6 +146,16 @@ def test_it_listens_on_loopback_alone(server):
     assert "nv_inference" in requests.get(f"http://127.0.0.1:{running.metrics_port}/metrics").text
 
 
+def test_sensevoice_alone_needs_no_voices_or_decoder(tmp_path):
+    flags = ["--model-name=sensevoice", "--asr=mini", "--device=cpu"]
+    audio, lengths = padded([read_speech(MINI / "voices/c1.flac")], np.float32)
+    with running_server(flags, tmp_path / "log", model="sensevoice") as running:
+        reply = grpc_infer(
+            running, "sensevoice", WAV=audio, WAV_LENS=lengths, LANGUAGE=lengths, TEXT_NORM=lengths
+        )
+    assert "火车" in reply.as_numpy("TRANSCRIPTS")[0, 0].decode()
+
+
 def test_a_taken_port_is_named_before_anything_loads():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

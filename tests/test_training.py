@@ -70,6 +70,13 @@ def test_a_finished_run_is_not_repeated_and_a_different_one_is_refused(run):
         train(run[0], "grpo.kl=0.1")
 
 
+def test_a_finished_run_without_its_checkpoints_is_not_overwritten(run, tmp_path):
+    copy = shutil.copytree(run[0], tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(SystemExit, match="checkpoints are gone"):
+        train(copy)
+    assert (copy / "metrics.jsonl").read_text() == (run[0] / "metrics.jsonl").read_text()
+
+
 def test_lora_dapo_and_zero_shot_prompts_together_and_resumed(server, tmp_path):
     options = [f"reward.url={server[0].url}", "grpo.lora_rank=4", "grpo.algorithm=dapo"]
     options += ["data.zero_shot=true", "sampling.max_tokens=40"]

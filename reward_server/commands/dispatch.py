@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Mapping, Sequence
 from types import ModuleType
@@ -25,6 +26,8 @@ def dispatch(
         subparser.add_argument("--verbose", action="store_true", help="log every batch")
     args = parser.parse_args(argv)
     configure_logging(args.verbose)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have Chinese
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with explain_missing(commands[args.command].EXTRA):
             commands[args.command].run(args)

@@ -17,14 +17,8 @@ _UNITS = {
     **{"m²": "平方米|平米?|平方", "km²": "平方(公里|千米)", "cm²": "平方厘米", "m³": "立方米?"},
     **{"L": "公?升", "l": "公?升", "ml": "毫升", "mL": "毫升", "ML": "毫升", "KG": "千克|公斤"},
     **{"h": "个?小时", "min": "分钟?", "s": "秒钟?", "ms": "毫秒", "KM": "公里|千米"},
-    **{
-        "W": "瓦特?",
-        "kW": "千瓦",
-        "kWh": "千瓦时|度",
-        "V": "伏特?",
-        "mAh": "毫安时?",
-        "w": "万|瓦",
-    },
+    **{"W": "瓦特?", "kW": "千瓦", "kWh": "千瓦时|度"},
+    **{"V": "伏特?", "mAh": "毫安时?", "w": "万|瓦"},
     **{"Hz": "赫兹?", "kHz": "千赫兹?", "MHz": "兆赫兹?", "GHz": "吉赫兹?|g赫兹", "dB": "分贝"},
     **{"kcal": "千卡|大卡", "MB": "兆|m", "GB": "个?g", "TB": "个?t", "k": "千", "K": "千"},
     **{"°C": "摄氏度|度", "°F": "华氏度", "°": "度", "元": _YUAN, "块": "块", "日": "日|号"},
@@ -33,12 +27,16 @@ _RATES = {"km/h": ("(公里|千米)", "小时"), "m/s": ("米", "秒")}
 _SHARES = {"%": "百分之", "‰": "千分之"}
 FIGURE = figure_pattern("[十百千万亿]{1,3}", [*_UNITS, *_RATES, *_SHARES])
 
-# What follows a count, and so is never read digit by digit; and which of them take 两 for 2.
+# 2 is always 两 before the first of these, and always 二 before the second.
 _TAKES_LIANG = (
-    "个只本条张件位名天种辆把岁周倍双家句部台场份片块杯瓶碗支颗棵座间所架头匹首封篇道套人遍趟小"
+    "个只本条张件名天种辆把岁周倍双家句部台场份片块杯瓶碗支颗棵座间所架头匹首封篇道套遍趟"
 )
-_MEASURES = _TAKES_LIANG + "元米克斤吨里公千万亿多余分秒度页字户亩平立毫厘美欧英"
-_TAKES_ER = "月日号楼班期届级"
+_TAKES_ER = "月日号楼"
+# What follows a count, which is never read digit by digit.
+_MEASURE = re.compile(
+    f"[{_TAKES_LIANG}人位元米克斤吨里千万亿多余分秒度页字户亩]"
+    "|小时|公[里斤顷分升]|平[方米]|立方|[毫厘][米升克]|[美欧]元|英[镑里尺寸]"
+)
 # What to give as `after` for a count, and for a plain cardinal, whose 2 is always 二.
 _COUNTED, _BARE = "米", "余"
 _BY_GE = ("个小时", "小时", "个月", "个")
@@ -165,9 +163,9 @@ def _number(written: str, before: str, after: str) -> str:
 
 
 def _integer(digits: str, before: str, after: str) -> str:
-    following = after[:1] or " "
+    following, counted = after[:1] or " ", _MEASURE.match(after)
     spelled = _spelled(digits, phone=following != "年")
-    if len(digits) > LONGEST_CARDINAL or (len(digits) > 10 and following not in _MEASURES):
+    if len(digits) > LONGEST_CARDINAL or (len(digits) > 10 and not counted):
         return spelled
     cardinal = _cardinal(int(digits))
     if digits[0] == "0" and len(digits) > 1:
@@ -179,10 +177,10 @@ def _integer(digits: str, before: str, after: str) -> str:
     if digits == "2":
         if before.endswith("第") or following in _TAKES_ER + _BARE or after.startswith("年级"):
             return "二"
-        return "两" if following in _TAKES_LIANG else EITHER_TWO
+        return "两" if following in _TAKES_LIANG or after.startswith("小时") else EITHER_TWO
     if following in "年级届" and len(digits) == 4:
         return either(spelled, cardinal)
-    is_code = following not in _MEASURES and (
+    is_code = not counted and (
         len(digits) > 2
         or following in "年级届后"
         or re.search("[a-zA-Z+]$|[0-9][- ]?$", before)
@@ -190,7 +188,7 @@ def _integer(digits: str, before: str, after: str) -> str:
     )
     # 一万五 for 15000, where no measure word follows.
     short = re.fullmatch(f"(.+[百千万亿][一二三四五六七八九{EITHER_TWO}])[十百千]", cardinal)
-    casual = short[1] if short and following not in _MEASURES else ""
+    casual = short[1] if short and not counted else ""
     return either(cardinal, spelled if is_code and len(digits) > 1 else "", casual)
 
 
@@ -219,7 +217,7 @@ def say_sign(found: re.Match[str]) -> str | None:
         if re.match(r"[-+*/×÷0-9.() ]*(=|等于)", after):
             return "减去?"
         in_code = re.search(r"[0-9]{3}$", before) or re.match(r"[0-9]{3}", after)
-        is_range = sign == "~" or re.match(f"[0-9.]+[{_MEASURES}年]", after)
+        is_range = sign == "~" or re.match(f"[0-9.]+({_MEASURE.pattern}|年)", after)
         return "(到|至)" if is_range else "(|杠|到|至|转)" if in_code else "(到|至|比|杠|减)"
     if sign in ":*<>^" and between_numbers:
         return {":": "比", "*": "乘以?", "<": "小于", ">": "大于", "^": "的"}[sign]

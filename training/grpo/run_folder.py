@@ -72,6 +72,11 @@ class RunFolder:
         record = {"recipe": self._recipe.model_dump(), "texts": self._texts}
         if self.step:
             self._check_same_run(record)
+        elif self.policy.exists():
+            raise InputError(
+                f"{self.path} holds a finished run whose checkpoints are gone. To train it further, "
+                f"give --output a new folder and --set policy={self.policy}."
+            )
         else:
             for stale in (self.initial_policy, self.held_out, self.audio, self.tensorboard):
                 shutil.rmtree(stale, ignore_errors=True)
