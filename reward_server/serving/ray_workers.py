@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from reward_server.errors import InputError, SpeechGrpoError
 from reward_server.extras import explain_missing
@@ -43,14 +44,18 @@ class RayWorker:
     """If its actor is lost, another of `peers` does the work while a new one starts."""
 
     def __init__(
-        self, settings: Settings, gpus: float, decoder: bool | None, peers: Sequence[RayWorker]
+        self,
+        settings: Settings,
+        placement: dict[str, Any],
+        decoder: bool | None,
+        peers: Sequence[RayWorker],
     ) -> None:
-        self._settings, self._gpus, self._decoder, self._peers = settings, gpus, decoder, peers
+        self._settings, self._placement = settings, placement
+        self._decoder, self._peers = decoder, peers
         self._replacing = threading.Lock()
 
     def start(self) -> None:
-        options = {"num_cpus": 0, "num_gpus": self._gpus, "scheduling_strategy": "SPREAD"}
-        actor: Any = ray.remote(_Actor).options(**options).remote(self._settings)
+        actor: Any = ray.remote(_Actor).options(**self._placement).remote(self._settings)
         self._actor, self._warm = actor, actor.run.remote(warm_up, self._decoder)
 
     def wait(self) -> None:
@@ -97,11 +102,16 @@ def ray_workers(
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from error
     gpus = 0 if settings.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
-    count = gpus or sum(node["Alive"] for node in ray.nodes())
-    settings = replace(settings, device="cuda") if gpus else settings
+    placements: list[dict[str, Any]] = [{"num_cpus": 0, "num_gpus": 1 / instances}] * gpus
+    if gpus:
+        settings = replace(settings, device="cuda")
+    else:  # actors that reserve nothing would all land on one node; a soft pin survives its loss
+        nodes = (node["NodeID"] for node in ray.nodes() if node["Alive"])
+        pins = (NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes)
+        placements = [{"num_cpus": 0, "scheduling_strategy": pin} for pin in pins]
     workers: list[RayWorker] = []
-    for _ in range(min(count, devices or count) * instances):
-        workers.append(RayWorker(settings, bool(gpus) / instances, decoder, workers))
+    for placement in placements[:devices] * instances:
+        workers.append(RayWorker(settings, placement, decoder, workers))
     return workers
 
 

@@ -74,7 +74,7 @@ class RunFolder:
             self._check_same_run(record)
         elif self.policy.exists():
             raise InputError(
-                f"{self.path} holds a finished run whose checkpoints are gone. To train it further, "
+                f"{self.path} holds a finished run whose checkpoints are gone. To go on, "
                 f"give --output a new folder and --set policy={self.policy}."
             )
         else:
