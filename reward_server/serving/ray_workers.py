@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import ActorUnschedulableError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from reward_server.errors import InputError, SpeechGrpoError
@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 MOST_DEATHS = 3  # over one share of work, which may itself be what kills them
 WAIT_SECONDS = 900  # for any actor to be ready
+_LOST = (RayActorError, ActorUnschedulableError)
 
 
 class _Actor:
@@ -46,16 +47,20 @@ class RayWorker:
     def __init__(
         self,
         settings: Settings,
-        placement: dict[str, Any],
+        node: str | None,
+        gpus: float,
         decoder: bool | None,
         peers: Sequence[RayWorker],
     ) -> None:
-        self._settings, self._placement = settings, placement
+        self._settings, self._node, self._gpus = settings, node, gpus
         self._decoder, self._peers = decoder, peers
         self._replacing = threading.Lock()
 
     def start(self) -> None:
-        actor: Any = ray.remote(_Actor).options(**self._placement).remote(self._settings)
+        options: dict[str, Any] = {"num_cpus": 0, "num_gpus": self._gpus}
+        if self._node in _live_nodes():  # actors that reserve nothing would all land on one node
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(self._node, soft=False)
+        actor: Any = ray.remote(_Actor).options(**options).remote(self._settings)
         self._actor, self._warm = actor, actor.run.remote(warm_up, self._decoder)
 
     def wait(self) -> None:
@@ -63,7 +68,7 @@ class RayWorker:
             raise SpeechGrpoError(f"No Ray actor was ready within {WAIT_SECONDS} s. Are GPUs free?")
         try:
             _result(self._warm)
-        except RayActorError as death:
+        except _LOST as death:
             raise WorkerDiedError(f"A Ray actor died while it loaded: {death}") from None
 
     def run(self, job: Job, items: Sequence[Any]) -> list[Any]:
@@ -72,7 +77,7 @@ class RayWorker:
             actor = worker._actor
             try:
                 return _result(actor.run.remote(job, items))
-            except RayActorError:
+            except _LOST:
                 logger.warning("A Ray actor was lost. Redoing its %d rows.", len(items))
                 with worker._replacing:
                     if worker._actor is actor:
@@ -102,17 +107,17 @@ def ray_workers(
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from error
     gpus = 0 if settings.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
-    placements: list[dict[str, Any]] = [{"num_cpus": 0, "num_gpus": 1 / instances}] * gpus
+    places: Sequence[str | None] = _live_nodes()
     if gpus:
-        settings = replace(settings, device="cuda")
-    else:  # actors that reserve nothing would all land on one node; a soft pin survives its loss
-        nodes = (node["NodeID"] for node in ray.nodes() if node["Alive"])
-        pins = (NodeAffinitySchedulingStrategy(node, soft=True) for node in nodes)
-        placements = [{"num_cpus": 0, "scheduling_strategy": pin} for pin in pins]
+        places, settings = [None] * gpus, replace(settings, device="cuda")
     workers: list[RayWorker] = []
-    for placement in placements[:devices] * instances:
-        workers.append(RayWorker(settings, placement, decoder, workers))
+    for node in [*places[:devices]] * instances:
+        workers.append(RayWorker(settings, node, bool(gpus) / instances, decoder, workers))
     return workers
+
+
+def _live_nodes() -> list[str]:
+    return [node["NodeID"] for node in ray.nodes() if node["Alive"]]
 
 
 def _result(reference: Any) -> Any:
