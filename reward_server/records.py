@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, Literal
@@ -72,6 +72,9 @@ class Score:
         if status in POLICY_FAULTS:
             return cls(status=status, reward=0.0, transcript="", error_rate=1.0, message=message)
         return cls(status=status, reward=None, message=message)
+
+
+Scoring = Callable[[Sequence[Rollout]], list[Score]]
 
 
 class RowError(Exception):

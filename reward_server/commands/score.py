@@ -11,7 +11,7 @@ import logging
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ from reward_server.extras import explain_missing
 from reward_server.files.atomic import write_json_lines
 from reward_server.files.audio import read_speech
 from reward_server.files.rollouts import read_rollouts, with_score
-from reward_server.records import Rollout, Score
+from reward_server.records import Rollout, Score, Scoring
 from reward_server.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,8 +31,6 @@ logger = logging.getLogger(__name__)
 EXTRA = "scorer"
 ROWS_A_CALL = 512
 PROGRESS_SECONDS = 10
-
-Scoring = Callable[[Sequence[Rollout]], list[Score]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

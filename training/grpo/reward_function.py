@@ -11,8 +11,8 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from reward_server.errors import RewardServerError
+from reward_server.records import Scoring
 from training.evaluation.paired import mean_of
-from training.grpo.reward_source import Scoring
 from training.policy.sampling import to_rollout
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -18,14 +18,13 @@ from reward_server.commands.flags import flag
 from reward_server.errors import InputError, RewardServerError
 from reward_server.extras import explain_missing
 from reward_server.pipeline import Scorer
-from reward_server.records import Rollout, Score
+from reward_server.records import Rollout, Score, Scoring
 from reward_server.wire import REWARD_MODEL
 from training.grpo.recipe import Recipe
 from training.grpo.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-Scoring = Callable[[Sequence[Rollout]], list[Score]]
 RETRIES, PAUSE_SECONDS = 3, 2
 
 

@@ -15,11 +15,11 @@ from trl import GRPOConfig, GRPOTrainer
 
 from reward_server.errors import InputError
 from reward_server.extras import explain_missing
+from reward_server.records import Scoring
 from reward_server.tokens import COSYVOICE2
 from training.grpo.recipe import Recipe
 from training.grpo.resampling import flat_groups, refill
 from training.grpo.reward_function import SpeechReward
-from training.grpo.reward_source import Scoring
 from training.grpo.run_folder import RunFolder
 from training.policy.model import SpeechQwen2ForCausalLM
 from training.policy.sampling import Task

@@ -43,7 +43,6 @@ class Policy:
     base: str  # the model whose decoder speaks its tokens
 
     def save(self, target: Path) -> None:
-        transformers.logging.disable_progress_bar()
         self.model.config.use_cache = True  # a trainer turns it off
         self.model.config.speech_grpo = {"format_version": VERSION, "base": self.base}
         for config in (self.model.config, self.model.generation_config):
