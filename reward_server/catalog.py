@@ -5,18 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from reward_server.codecs.cosyvoice.config import read_config
 from reward_server.errors import InputError
+from reward_server.families import FAMILIES, Family
 from reward_server.files.hub import Repository, fetch_folder
 from reward_server.settings import MINI
 
 _CODECS: dict[str, Path | Repository] = {
     "mini": MINI / "cosyvoice2",
-    "cosyvoice2": Repository("FunAudioLLM/CosyVoice2-0.5B", "iic/CosyVoice2-0.5B"),
+    **{name: family.repository for name, family in FAMILIES.items()},
 }
 _RECOGNISERS: dict[str, Path | Repository] = {
     "mini": MINI / "sensevoice",
     "sensevoice": Repository("FunAudioLLM/SenseVoiceSmall", "iic/SenseVoiceSmall"),
+    # What funasr means by paraformer-zh on each hub.
+    "paraformer": Repository(
+        "funasr/paraformer-zh",
+        "iic/speech_seaco_paraformer_large_asr_nat-zh-cn-16k-common-vocab8404-pytorch",
+    ),
 }
 _RECOGNISER_FILES = (
     "*.json",
@@ -29,24 +34,32 @@ _RECOGNISER_FILES = (
 )
 
 
+def model_family(model: str, hub: str = "auto") -> Family:
+    return FAMILIES.get(model) or _family_in(codec_folder(model, [], hub))
+
+
 def codec_folder(model: str, files: Sequence[str], hub: str = "auto") -> Path:
-    """A CosyVoice2 folder. `files` are the patterns to download if it is on a hub."""
-    if model in ("cosyvoice3", "spark"):
-        raise InputError(f"{model} is not supported yet. The supported family is CosyVoice2.")
-    folder = _folder(model, _CODECS, ["cosyvoice2.yaml", *files], hub)
-    if not (folder / "cosyvoice2.yaml").is_file():
-        raise InputError(f"{folder} has no cosyvoice2.yaml. Give a CosyVoice2 folder as released.")
+    """A model's folder as released. `files` are the patterns to download if it is on a hub."""
+    markers = [family.marker for family in FAMILIES.values()]
+    folder = _folder(model, _CODECS, [*markers, *files], hub)
+    _family_in(folder)
     return folder
 
 
 def codec_identity(model: str, hub: str = "auto") -> str:
-    """Enough to tell whether a policy's tokens are meant for a server's decoder."""
-    flow = read_config(codec_folder(model, [], hub)).flow
-    return f"CosyVoice2 of {flow.codes} codes and width {flow.encoder_width}"
+    return model_family(model, hub).identity(codec_folder(model, [], hub))
 
 
 def recogniser_folder(asr: str, hub: str = "auto") -> Path:
     return _folder(asr, _RECOGNISERS, _RECOGNISER_FILES, hub)
+
+
+def _family_in(folder: Path) -> Family:
+    for family in FAMILIES.values():
+        if (folder / family.marker).is_file():
+            return family
+    markers = ", ".join(family.marker for family in FAMILIES.values())
+    raise InputError(f"{folder} has none of {markers}. Give a model's folder as released.")
 
 
 def _folder(name: str, known: dict[str, Path | Repository], files: Sequence[str], hub: str) -> Path:

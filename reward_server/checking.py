@@ -22,14 +22,21 @@ SYLLABLE_TOKENS = 5
 def clip_rollouts(scorer: Scorer, voices: Sequence[Voice]) -> list[Rollout]:
     """Each clip's own tokens, to be spoken in the next clip's voice.
 
-    A clip without a text is held to what the recogniser hears in its vocoded mel.
+    A clip without a text is held to what the recogniser hears in its vocoded mel, or, for a
+    codec with no mel, in its tokens spoken in its own voice.
     """
     hearing = scorer.hearing
     rollouts = []
     for voice, following in itertools.pairwise([*voices, voices[0]]):
         text = voice.text
         if not has_speech(text):
-            audio = hearing.voicing.decoding.vocode([voice.prompt.mel.to(hearing.device)], [0])
+            decoder, prompt = hearing.voicing.decoding.fast, voice.prompt.to(hearing.device)
+            frames = (
+                [prompt.mel]
+                if len(prompt.mel)
+                else decoder.frames([prompt.tokens.tolist()], [prompt])
+            )
+            audio = decoder.vocode(frames, [0])
             (heard,) = hearing.transcribe(audio, hearing.voicing.sample_rate, ["zh"])
             text = heard.transcript if heard else ""
         if has_speech(text):

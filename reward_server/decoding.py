@@ -9,10 +9,9 @@ from dataclasses import astuple, dataclass
 import torch
 from torch import Tensor
 
-from reward_server.batching import packed_batches
-from reward_server.codecs.cosyvoice.config import FRAMES_PER_TOKEN
-from reward_server.codecs.cosyvoice.decoder import Decoder
+from reward_server.codecs.decoder import Decoder
 from reward_server.codecs.prompt import Prompt
+from reward_server.errors import InputError
 from reward_server.runtime.graphs import BUCKETS
 
 logger = logging.getLogger(__name__)
@@ -21,16 +20,14 @@ HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "tensorrt": torch.f
 # Relative L2 error against fp32. Rounding gives about 2e-3 in fp16 and 2e-2 in bf16; a wrong
 # mask, schedule or speaker gives 0.1 or more.
 SELF_TEST_LIMIT = 4e-2
-LARGE_BATCH_TOKENS = max(BUCKETS) // FRAMES_PER_TOKEN
-# Mel frames a vocoder call. They bound its memory on a GPU and keep it in the cache on a CPU.
-VOCODER_FRAMES = {"cuda": 6000, "cpu": 600}
+LARGE_BATCH_TOKENS = max(BUCKETS) // 2  # a token is at least two of a graph's frames
 
 
 @dataclass(frozen=True)
 class Parity:
     """The worst row's relative L2 error against fp32."""
 
-    mel: float
+    mel: float  # or whatever else the vocoder takes
     waveform: float  # from the same mel, since a slightly different one shifts the phase
 
     def within(self, limit: float) -> bool:
@@ -38,11 +35,11 @@ class Parity:
 
 
 class Decoding:
-    def __init__(self, decoder: Decoder, backend: str, probe: Prompt) -> None:
-        """`probe` is a real prompt on the decoder's device, which the self-test speaks."""
+    def __init__(self, decoder: Decoder, backend: str, probe: Prompt | None) -> None:
+        """`probe` is a real prompt on the decoder's device, for the self-test. fp32 has none."""
         self.exact = self.fast = decoder
         self.backend, self.verdict = backend, "not needed"
-        if backend != "fp32" and not self._accelerate(probe):
+        if backend != "fp32" and probe and not self._accelerate(probe):
             logger.warning(
                 "The %s decoder FAILED its self-test (%s). Falling back to fp32: rewards stay "
                 "right, but come many times more slowly. Try another --backend.",
@@ -55,10 +52,10 @@ class Decoding:
         try:
             self.fast = self.exact.accelerated(HALF_TYPES[self.backend])
             if self.backend == "tensorrt":
-                from reward_server.codecs.cosyvoice.tensorrt_flow import use_tensorrt
-
-                use_tensorrt(self.fast.flow)
+                self.fast.use_tensorrt()
             parity = self.self_test(probe)
+        except InputError:
+            raise
         except Exception as error:  # a compiler or driver can fail in any way
             logger.debug("Self-test traceback", exc_info=True)
             self.verdict = f"{type(error).__name__}: {error}"
@@ -81,11 +78,11 @@ class Decoding:
         self, tokens: Sequence[Sequence[int]], prompts: Sequence[Prompt], every: int = 1
     ) -> Parity:
         """The fast decoder takes the whole batch, and fp32 checks one row in `every`."""
-        mels = self.exact.mels(tokens[::every], prompts[::every])
+        mels = self.exact.frames(tokens[::every], prompts[::every])
         seeds = [0] * len(mels)
         return Parity(
-            _worst_error(self.fast.mels(tokens, prompts)[::every], mels),
-            _worst_error(self.vocode(mels, seeds), self.vocode(mels, seeds, exact=True)),
+            _worst_error(self.fast.frames(tokens, prompts)[::every], mels),
+            _worst_error(self.fast.vocode(mels, seeds), self.exact.vocode(mels, seeds)),
         )
 
     def __call__(
@@ -97,19 +94,7 @@ class Decoding:
         exact: bool = False,
     ) -> list[Tensor]:
         """One waveform a row, on the device."""
-        mels = (self.exact if exact else self.fast).mels(tokens, prompts)
-        return self.vocode(mels, seeds, exact=exact)
-
-    @torch.inference_mode()
-    def vocode(
-        self, mels: Sequence[Tensor], seeds: Sequence[int], *, exact: bool = False
-    ) -> list[Tensor]:
-        hift = (self.exact if exact else self.fast).hift
-        waveforms: dict[int, Tensor] = {}
-        for rows in packed_batches([len(mel) for mel in mels], VOCODER_FRAMES[mels[0].device.type]):
-            batch = hift([mels[row] for row in rows], [seeds[row] for row in rows])
-            waveforms.update(zip(rows, batch, strict=True))
-        return [waveforms[row] for row in range(len(mels))]
+        return (self.exact if exact else self.fast)(tokens, prompts, seeds)
 
 
 def _worst_error(ours: Sequence[Tensor], exact: Sequence[Tensor]) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -41,3 +42,8 @@ def choose_backend(settings: Settings, device: torch.device) -> str:
     if settings.backend not in ("auto", "fp32"):
         raise InputError(f"--backend {settings.backend} needs a GPU. A CPU runs fp32.")
     return "fp32"
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the calling thread's current GPU, whichever holds the tensors."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 
@@ -15,34 +14,34 @@ from torch.nn.utils.rnn import pad_sequence
 
 from reward_server.asr.recogniser import Recogniser, load_recogniser
 from reward_server.audio.activity import FRAME, frame_levels
-from reward_server.audio.features import RECOGNISER_RATE
 from reward_server.audio.resample import resample, resampled_length
 from reward_server.audio.timing import Timing
 from reward_server.batching import padded_batches
-from reward_server.catalog import codec_folder, recogniser_folder
-from reward_server.codecs.cosyvoice.decoder import DECODER_FILES, Decoder
-from reward_server.codecs.cosyvoice.prompt_encoder import PromptEncoder
-from reward_server.devices import choose_backend, usable_devices
+from reward_server.catalog import recogniser_folder
+from reward_server.codecs.prompt import PromptEncoder, speaker_of
+from reward_server.devices import choose_backend, on_device, usable_devices
+from reward_server.files.audio import SPEECH_RATE
+from reward_server.loading import load_decoder, load_encoder
+from reward_server.meter import Meter
 from reward_server.records import RowError
 from reward_server.recovery import start_isolated
 from reward_server.rewards.config import RewardConfig
 from reward_server.rewards.heard import Heard
 from reward_server.runtime.packing import upload
 from reward_server.settings import Settings
-from reward_server.voices.build import settings_bank, settings_encoder
+from reward_server.voices.build import settings_bank
 from reward_server.voicing import Utterance, Voicing
 
 logger = logging.getLogger(__name__)
 
 RECOGNISER_SECONDS = {"cuda": 600, "cpu": 60}  # of padded audio a batch
-MIN_SAMPLES = RECOGNISER_RATE // 2  # a shorter clip is repeated for the speaker network
 
 Clip = tuple[np.ndarray, str]  # mono float32 at 16 kHz, and the language to listen for
 
 
 class Hearing:
-    def __init__(self, settings: Settings, reward: RewardConfig) -> None:
-        self._settings, self._reward = settings, reward
+    def __init__(self, settings: Settings, reward: RewardConfig, meter: Meter) -> None:
+        self._settings, self._reward, self._meter = settings, reward, meter
         self.device = torch.device(usable_devices(settings, decoding=False)[0])
         self.backend = choose_backend(settings, self.device)
 
@@ -51,11 +50,9 @@ class Hearing:
         settings = self._settings
         settings.prompt_source()  # mistakes are found before gigabytes are downloaded
         usable_devices(settings, decoding=True)
-        bank = settings_bank(settings)
-        folder = codec_folder(settings.model, DECODER_FILES, settings.hub)
-        with self._on_device(), torch.random.fork_rng(devices=[]):  # a trainer may share the RNG
-            decoder = Decoder.load(folder, settings.flow_steps).to(self.device)
-            voicing = Voicing(settings, decoder, bank, self.backend)
+        with on_device(self.device):
+            bank = settings_bank(settings, self.device)
+            voicing = Voicing(settings, load_decoder(settings, self.device), bank, self.backend)
         logger.info(
             "Decoding with %s on %s in %s; %s.",
             *(settings.model, self.device, voicing.decoding.backend, bank.summary()),
@@ -65,7 +62,7 @@ class Hearing:
     @cached_property
     def recogniser(self) -> Recogniser:
         folder = recogniser_folder(self._settings.recogniser, self._settings.hub)
-        with self._on_device(), torch.random.fork_rng(devices=[]):
+        with on_device(self.device), torch.random.fork_rng(devices=[]):
             recogniser = load_recogniser(
                 folder, self.device, self.backend != "fp32", bool(self._reward.weights.likelihood)
             )
@@ -73,7 +70,7 @@ class Hearing:
         return recogniser
 
     def warm_up(self, *, decoder: bool) -> None:
-        rate = self.voicing.sample_rate if decoder else RECOGNISER_RATE
+        rate = self.voicing.sample_rate if decoder else SPEECH_RATE
         self.transcribe([torch.zeros(rate, device=self.device)], rate, ["zh"])
 
     def hear_tokens(
@@ -83,7 +80,8 @@ class Hearing:
         voicing, _ = self.voicing, self.recogniser  # a failure to load is not a row's
 
         def start(batch: Sequence[Utterance], exact: bool) -> Callable[[], list[Heard | None]]:
-            with self._on_device():
+            self._meter.usage.batches[len(batch)] += 1
+            with on_device(self.device), self._meter.timing("decode", self.device):
                 audio = voicing.decode(batch, exact=exact)
             languages = [utterance.language for utterance in batch]
             return lambda: self.transcribe(audio, voicing.sample_rate, languages, exact)
@@ -100,24 +98,21 @@ class Hearing:
 
         def start(batch: Sequence[Clip], exact: bool) -> Callable[[], list[Heard | None]]:
             audio = [upload(samples, self.device) for samples, _ in batch]
-            return lambda: self.transcribe(audio, RECOGNISER_RATE, [c[1] for c in batch], exact)
+            return lambda: self.transcribe(audio, SPEECH_RATE, [c[1] for c in batch], exact)
 
         return start_isolated(start, clips)()
 
     def similarity(self, audio: np.ndarray, voice: str) -> float:
-        """The cosine between speaker vectors, not below 0. It runs on the CPU."""
+        """The cosine between speaker vectors, not below 0."""
         theirs = self.voicing.prompt(voice).speaker.cpu()
-        ours = self._encoder.speaker(
-            torch.from_numpy(np.resize(audio, max(len(audio), MIN_SAMPLES)))
-        )
-        return float(torch.cosine_similarity(ours, theirs, dim=0).clamp(0, 1))
+        return min(max(self.encoder.similarity(speaker_of(self.encoder, audio), theirs), 0), 1)
 
     @cached_property
-    def _encoder(self) -> PromptEncoder:
-        return settings_encoder(self._settings)
+    def encoder(self) -> PromptEncoder:
+        return load_encoder(self._settings, self.device)
 
     def speak(self, utterances: Sequence[Utterance]) -> dict[Utterance, np.ndarray]:
-        with self._on_device():
+        with on_device(self.device):
             return {
                 utterance: waveform.cpu().numpy()
                 for batch in self.voicing.batches(utterances)
@@ -134,12 +129,12 @@ class Hearing:
         for rows in padded_batches([len(clip) for clip in audio], budget):
             padded = pad_sequence([audio[row] for row in rows], batch_first=True)
             finite = padded.isfinite().all(dim=1)
-            resampled = resample(padded, rate, RECOGNISER_RATE)
+            resampled = resample(padded, rate, SPEECH_RATE)
             clips = [
-                clip[: resampled_length(len(audio[row]), rate, RECOGNISER_RATE)]
+                clip[: resampled_length(len(audio[row]), rate, SPEECH_RATE)]
                 for row, clip in zip(rows, resampled, strict=True)
             ]
-            with self._on_device():
+            with on_device(self.device), self._meter.timing("recognise", self.device):
                 texts = self.recogniser.transcribe(clips, [languages[r] for r in rows], exact=exact)
             levels, sound = frame_levels(resampled).cpu().numpy(), finite.tolist()
             for at, (row, text, clip) in enumerate(zip(rows, texts, clips, strict=True)):
@@ -148,7 +143,3 @@ class Hearing:
                     kept = clip.cpu().numpy() if self._reward.needs_audio else None
                     heard[row] = replace(text, timing=timing, audio=kept)
         return heard
-
-    def _on_device(self) -> AbstractContextManager[object]:
-        """Triton launches on the calling thread's current GPU, whichever holds the tensors."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()

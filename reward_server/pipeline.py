@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from reward_server.catalog import model_family
 from reward_server.extras import explain_missing
 from reward_server.files.audio import read_speech, rollout_audio
+from reward_server.limits import check_size
+from reward_server.meter import Meter
 from reward_server.records import Rollout, RowError, Score
 from reward_server.rewards.config import load_reward
 from reward_server.rewards.heard import Heard
 from reward_server.rewards.reward import Reward
 from reward_server.settings import Settings
-from reward_server.tokens import COSYVOICE2
+from reward_server.tokens import Vocabulary
 
 if TYPE_CHECKING:
     from reward_server.hearing import Clip, Hearing
@@ -35,13 +38,13 @@ class Scorer:
         self._settings = Settings(model, **options)
         self._config = load_reward(self._settings.reward)
         self._reward = Reward(self._config, lambda *heard: self.hearing.similarity(*heard))
-        self._lock = threading.Lock()
+        self._lock, self.meter = threading.Lock(), Meter()
 
     @cached_property
     def hearing(self) -> Hearing:
         with explain_missing("scorer"):
             from reward_server.hearing import Hearing
-        return Hearing(self._settings, self._config)
+        return Hearing(self._settings, self._config, self.meter)
 
     def warm_up(self, *, decoder: bool = True) -> None:
         """Load the models and compile their kernels now, and not in the first call."""
@@ -77,6 +80,7 @@ class Scorer:
         recorded: dict[int, Clip] = {}
         for row, rollout in enumerate(rollouts):
             try:
+                check_size(rollout)
                 language = self._reward.language(rollout)
                 if rollout.transcript is not None:
                     scores[row] = self._judge(rollout, Heard(rollout.transcript), rollout.voice)
@@ -93,18 +97,24 @@ class Scorer:
                 scores[row] = self._judge(rollouts[row], heard, rollouts[row].voice)
         for batch in self.hearing.hear_tokens(list(spoken)) if spoken else ():
             for utterance, heard in batch.items():
+                voice = None if utterance.speaker else utterance.voice
                 for row in spoken[utterance]:
-                    scores[row] = self._judge(rollouts[row], heard, utterance.voice)
+                    scores[row] = self._judge(rollouts[row], heard, voice)
         return [scores[row] for row in range(len(rollouts))]
 
     def _utterance(self, rollout: Rollout, language: str) -> Utterance:
-        codes = COSYVOICE2.audio_codes(COSYVOICE2.ids(rollout), self._settings.max_tokens)
-        return self.hearing.voicing.utterance(rollout, codes, language)
+        speech = self._vocabulary.speech(self._vocabulary.ids(rollout), self._settings.max_tokens)
+        return self.hearing.voicing.utterance(rollout, speech, language)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return model_family(self._settings.model, self._settings.hub).vocabulary
 
     def _judge(self, rollout: Rollout, heard: Heard | RowError, voice: str | None) -> Score:
+        if isinstance(heard, RowError):
+            return heard.score
         try:
-            return (
-                heard.score if isinstance(heard, RowError) else self._reward(rollout, heard, voice)
-            )
+            with self.meter.timing("text"):
+                return self._reward(rollout, heard, voice)
         except RowError as failure:
             return failure.score

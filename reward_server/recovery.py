@@ -57,7 +57,7 @@ def _retry_exactly(start: Start[Item, Result], item: Item) -> Result | RowError:
         (result,) = start([item], True)()
     except Exception as error:
         logger.debug("The retry's traceback", exc_info=True)
-        return RowError("error", f"Scoring failed, in fp32 too: {_describe(error)}")
+        return RowError("error", f"The models failed, in fp32 too: {_describe(error)}")
     return RowError("error", "The models gave NaN, in fp32 too.") if result is None else result
 
 

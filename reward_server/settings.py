@@ -23,9 +23,10 @@ class Preset:
     asr: str = "sensevoice"
     prompts: str | None = None
     suits_cpu: bool = False
+    sentence_length: int = 80  # Chinese characters that the policy speaks at one go
 
 
-_PRESETS = {"mini": Preset(asr="mini", prompts=MINI_VOICES, suits_cpu=True)}
+_PRESETS = {"mini": Preset(asr="mini", prompts=MINI_VOICES, suits_cpu=True, sentence_length=16)}
 
 
 @dataclass(frozen=True)

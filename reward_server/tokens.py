@@ -7,12 +7,15 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from reward_server.records import Rollout, RowError
 
-_PIECE = re.compile(r"<\|s_([0-9]{1,18})\|>|<\|\w+\|>|\S")
 END_OF_TEXT = "<|endoftext|>"  # Qwen's own, which pads
+START, TASK = "<|sos|>", "<|task_id|>"  # of a CosyVoice prompt
+_PIECE = re.compile(r"<\|\w+\|>|\S")
+_NUMBERED = re.compile(r"<\|(\w+)_([0-9]{1,18})\|>")
+_UNKNOWN_CODE = 2**62  # added to a spelled number that is beyond its range, to keep it so
 
 
 def integer_tokens(tokens: Any) -> list[int]:
@@ -25,46 +28,81 @@ def integer_tokens(tokens: Any) -> list[int]:
         raise RowError("error", f"Tokens must be a flat list of integers: {error}.") from error
 
 
+class Speech(NamedTuple):
+    codes: tuple[int, ...]
+    speaker: tuple[int, ...] = ()  # the global tokens of a voice that the policy made up
+
+
 @dataclass(frozen=True)
 class Vocabulary:
-    """Ids count from the first speech token: the codes, then the stops, then the markers."""
+    """Ids count from the first speech token: the codes, any voice tokens, then `others`."""
 
     codes: int
-    stops: tuple[str, ...]
-    markers: tuple[str, ...]  # prompt structure, never audio
+    others: tuple[str, ...]
+    stops: tuple[str, ...]  # among `others`, as are the next two
+    not_speech_as: str  # stands for any token that has no place in a completion
     first_hugging_face_id: int
+    code_name: str = "s"
+    voice_name: str = ""
+    voice_codes: int = 0
+    voice_length: int = 0
+    framing: str = ""  # a pattern for tokens that have a place but no sound; the last id is theirs
 
-    @property
+    @cached_property
     def spellings(self) -> list[str]:
-        return [*(f"<|s_{code}|>" for code in range(self.codes)), *self.stops, *self.markers]
+        return [
+            *(f"<|{self.code_name}_{code}|>" for code in range(self.codes)),
+            *(f"<|{self.voice_name}_{code}|>" for code in range(self.voice_codes)),
+            *self.others,
+        ]
 
-    @property
-    def stop_ids(self) -> range:
-        return range(self.codes, self.codes + len(self.stops))
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        ids = {spelling: number for number, spelling in enumerate(self.spellings)}
+        return ids | {END_OF_TEXT: ids[self.stops[0]]}
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        return tuple(self._ids[stop] for stop in self.stops)
 
     @property
     def not_speech(self) -> int:
-        """The id that stands for any token of a completion that is neither a code nor a stop."""
-        return self.stop_ids.stop
+        return self._ids[self.not_speech_as]
 
-    @cached_property
-    def _named(self) -> dict[str, int]:
-        return {END_OF_TEXT: self.codes} | dict(zip(self.stops, self.stop_ids, strict=True))
+    def id_of(self, spelling: str) -> int:
+        if spelling in self._ids:
+            return self._ids[spelling]
+        if self.framing and re.fullmatch(self.framing, spelling):
+            return len(self.spellings) - 1
+        numbered = _NUMBERED.fullmatch(spelling)
+        if (
+            numbered
+            and numbered[1] == self.code_name
+            and int(numbered[2]) < (self.codes if self.voice_codes else len(self.spellings))
+        ):
+            return int(numbered[2])  # as upstream's client would send it
+        if numbered and numbered[1] in _CODE_NAMES:  # too high, or another family's
+            return _UNKNOWN_CODE + int(numbered[2])
+        return self.not_speech
 
     def ids(self, rollout: Rollout) -> list[int]:
         """The ids of a rollout that has tokens or a completion, not yet checked for range."""
         if rollout.completion is not None:
-            return [
-                int(piece[1]) if piece[1] else self._named.get(piece[0], self.not_speech)
-                for piece in _PIECE.finditer(rollout.completion)
-            ]
+            return [self.id_of(piece) for piece in _PIECE.findall(rollout.completion)]
         return integer_tokens(rollout.tokens)
 
-    def audio_codes(self, ids: Iterable[int], max_tokens: int) -> tuple[int, ...]:
+    def speech(self, ids: Iterable[int], max_tokens: int) -> Speech:
         """Drop trailing stops and check the rest, so that only valid codes reach a device."""
-        codes = list(ids)
-        if codes and not 0 <= min(codes) <= max(codes) < self.not_speech + len(self.markers):
+        codes, speaker = list(ids), []
+        if codes and not 0 <= min(codes) <= max(codes) < len(self.spellings):
             raise RowError("error", self._explain(min(codes) if min(codes) < 0 else max(codes)))
+        if self.framing:
+            voice, framing = (
+                range(self.codes, self.codes + self.voice_codes),
+                len(self.spellings) - 1,
+            )
+            speaker = [code - self.codes for code in codes if code in voice]
+            codes = [code for code in codes if code not in voice and code != framing]
         while codes and codes[-1] in self.stop_ids:
             codes.pop()
         if not codes:
@@ -74,21 +112,52 @@ class Vocabulary:
         if max(codes) >= self.codes:
             position = next(at for at, code in enumerate(codes) if code >= self.codes)
             raise RowError("invalid_token", f"The token at position {position} is not speech.")
-        return tuple(codes)
+        if len(speaker) not in (0, self.voice_length):
+            raise RowError(
+                "invalid_token", f"{len(speaker)} global tokens; a voice is {self.voice_length}."
+            )
+        return Speech(tuple(codes), tuple(speaker))
 
     def _explain(self, stray: int) -> str:
-        if stray < 0:
+        if stray >= _UNKNOWN_CODE:
+            stray, cause = stray - _UNKNOWN_CODE, "It may come from another model family."
+        elif stray < 0:
             cause = "It looks like padding or an ignored label: send only the real tokens."
-        elif stray >= self.first_hugging_face_id:
+        elif stray >= self.first_hugging_face_id - self.voice_codes:
             cause = f"It looks like a Hugging Face id: subtract {self.first_hugging_face_id}."
         else:
             cause = "It may be a text token's id, or come from another model family."
-        return f"Token {stray} is outside the speech codes 0 to {self.codes - 1}. {cause}"
+        return (
+            f"Token {stray} is not among the speech codes, {self.spellings[0]} to "
+            f"{self.spellings[self.codes - 1]}. {cause}"
+        )
 
 
+_CODE_NAMES = ("s", "bicodec_semantic", "bicodec_global")
 COSYVOICE2 = Vocabulary(
     codes=6561,
+    others=("<|eos1|>", "<|eos2|>", "<|eos3|>", START, TASK),
     stops=("<|eos1|>", "<|eos2|>", "<|eos3|>"),
-    markers=("<|sos|>", "<|task_id|>"),
+    not_speech_as=START,
     first_hugging_face_id=151663,
+)
+COSYVOICE3 = Vocabulary(
+    codes=6561,
+    # The last 196 are spelled as codes are, but the flow has no row for them.
+    others=(START, "<|eos1|>", TASK, "<|fill|>", *(f"<|s_{n}|>" for n in range(6565, 6761))),
+    stops=("<|eos1|>",),
+    not_speech_as=START,
+    first_hugging_face_id=151924,
+)
+SPARK = Vocabulary(
+    codes=8192,
+    others=("<|im_end|>", "<|task_tts|>", "<|start_semantic_token|>"),
+    stops=("<|im_end|>",),
+    not_speech_as="<|task_tts|>",
+    first_hugging_face_id=155761,
+    code_name="bicodec_semantic",
+    voice_name="bicodec_global",
+    voice_codes=4096,
+    voice_length=32,
+    framing=r"<\|((start|end)_(acoustic|global|semantic)_token|[a-z_]+_value_[0-9]+)\|>",
 )

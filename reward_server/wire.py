@@ -8,6 +8,16 @@ from dataclasses import asdict, fields
 from reward_server.records import Score
 
 REWARD_MODEL = "reward"
+# Every model that can be served, and the networks that it needs.
+MODEL_PARTS = {
+    "token2wav_asr": ("decoder", "recogniser"),
+    REWARD_MODEL: ("decoder", "recogniser"),
+    "sensevoice": ("recogniser",),
+    "audio_tokenizer": ("encoder",),
+    "speaker_embedding": ("encoder",),
+    "token2wav": ("decoder",),
+    "vocoder": ("decoder",),
+}
 NO_SEED = -1  # use the server's own
 NO_REWARD = -1.0  # Triton's JSON has neither null nor NaN
 

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 from pathlib import Path
@@ -33,6 +34,14 @@ def readings():
 @pytest.fixture(scope="session")
 def scorer():
     return Scorer("mini", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Gives a family's small folder."""
+    import small_models
+
+    return functools.cache(lambda name: getattr(small_models, name)(tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,12 @@ import pytest
 import torch
 
 SHARED = Path(os.environ.get("SPEECH_GRPO_SHARED", Path(__file__).parents[2] / "shared"))
+LIMITS = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+BACKENDS = [
+    pytest.param(("cpu", torch.float32), id="cpu"),
+    *(pytest.param(("cuda", dtype), id=f"cuda-{dtype}", marks=needs_gpu) for dtype in LIMITS),
+]
 
 
 def unavailable(reason):

@@ -7,7 +7,7 @@ import torch
 from reward_server import InputError
 from reward_server.asr.sensevoice import SenseVoice
 from reward_server.codecs.cosyvoice.config import read_config
-from reward_server.codecs.cosyvoice.decoder import Decoder
+from reward_server.codecs.cosyvoice.decoder import CosyVoiceDecoder
 from reward_server.settings import MINI
 
 
@@ -32,9 +32,9 @@ def test_a_trainers_checkpoint_loads_like_a_released_one(folder):
         }
         return renamed | {"epoch": 3, "step": 100}
 
-    expected = Decoder.load(folder).state_dict()
+    expected = CosyVoiceDecoder.load(folder).state_dict()
     rewrite(folder / "hift.pt", as_saved_in_training)
-    torch.testing.assert_close(Decoder.load(folder).state_dict(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(CosyVoiceDecoder.load(folder).state_dict(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_trainers_checkpoint_loads_like_a_released_one(folder):
 def test_loading_is_strict(folder, change, message):
     rewrite(folder / "flow.pt", change)
     with pytest.raises(InputError, match=message):
-        Decoder.load(folder)
+        CosyVoiceDecoder.load(folder)
 
 
 def test_the_recogniser_loads_strictly_too(tmp_path):
@@ -63,7 +63,7 @@ def test_a_damaged_checkpoint_is_named(folder, content):
     path = folder / "flow.pt"
     path.write_bytes(path.read_bytes()[:9999] if content is None else content)
     with pytest.raises(InputError, match=r"flow\.pt is not a checkpoint"):
-        Decoder.load(folder)
+        CosyVoiceDecoder.load(folder)
 
 
 def test_neither_a_checkpoint_nor_the_yaml_runs_code(folder, tmp_path):
@@ -77,7 +77,7 @@ def test_neither_a_checkpoint_nor_the_yaml_runs_code(folder, tmp_path):
     with (folder / "cosyvoice2.yaml").open("a") as yaml:
         yaml.write(f"\nside_effect: !apply:os.mkdir [{marker}]\n")
     with pytest.raises(InputError, match="never run"):
-        Decoder.load(folder)
+        CosyVoiceDecoder.load(folder)
     assert not marker.exists()
 
 

@@ -1,31 +1,46 @@
-"""The real-size flow and vocoder against upstream's outputs, alone and in ragged batches."""
+"""Both CosyVoices at real size against upstream's outputs, alone and in ragged batches."""
 
 import pytest
 import torch
-from reference import relative_error, synthetic_weights, vectors, weights
+from reference import (
+    BACKENDS,
+    LIMITS,
+    needs_gpu,
+    relative_error,
+    synthetic_weights,
+    vectors,
+    weights,
+)
 
 from reward_server.audio.features import prompt_mel
 from reward_server.codecs.cosyvoice.checkpoint import load_state
-from reward_server.codecs.cosyvoice.config import CosyVoiceConfig
-from reward_server.codecs.cosyvoice.decoder import Decoder
+from reward_server.codecs.cosyvoice.config import RELEASED
+from reward_server.codecs.cosyvoice.decoder import CosyVoiceDecoder
+from reward_server.codecs.cosyvoice.flow import STREAMING, WHOLE, View
 from reward_server.codecs.prompt import Prompt
 from reward_server.runtime.packing import Packing
 
-LIMITS = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-BACKENDS = [
-    pytest.param(("cpu", torch.float32), id="cpu"),
-    *(pytest.param(("cuda", dtype), id=f"cuda-{dtype}", marks=needs_gpu) for dtype in LIMITS),
+FLOW_BATCHES = [
+    ["long"],
+    ["short"],
+    ["sft"],
+    ["stream"],
+    ["short", "stream", "long", "final", "sft"],
 ]
-FLOW_BATCHES = [["long"], ["short"], ["sft"], ["short", "long", "sft"]]
+VIEWS = {"stream": STREAMING, "final": View(chunked=True)}
 HIFT_BATCHES = [["long"], ["short"], ["short", "long", "short"]]
 
 
+@pytest.fixture(scope="module", params=RELEASED)
+def family(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def plain():
-    decoder = Decoder(CosyVoiceConfig())
-    load_state(decoder.flow, weights("cosyvoice2_flow"), "flow")
-    load_state(decoder.hift, weights("cosyvoice2_hift"), "hift")
+def plain(family):
+    decoder = CosyVoiceDecoder(RELEASED[family])
+    load_state(decoder.flow, weights(f"{family}_flow"), "flow")
+    load_state(decoder.hift, weights(f"{family}_hift"), "hift")
     return decoder
 
 
@@ -48,35 +63,43 @@ def inference_mode():
 
 
 def flow_inputs(ref, cases):
+    stored = [case.replace("final", "stream") for case in cases]
     prompts = [
         Prompt(ref[f"{c}.prompt_tokens"].long(), ref[f"{c}.prompt_mel"], ref[f"{c}.speaker"])
-        for c in cases
+        for c in stored
     ]
-    return [ref[f"{c}.tokens"].tolist() for c in cases], prompts
+    return (
+        [ref[f"{c}.tokens"].tolist() for c in stored],
+        prompts,
+        [VIEWS.get(c, WHOLE) for c in cases],
+    )
+
+
+def assert_flow_meets(decoder, family, cases, limit):
+    ref = vectors(f"{family}_flow", decoder.device)
+    ref["final.mel"] = ref["stream.mel_final"]
+    for case, mel in zip(cases, decoder.frames(*flow_inputs(ref, cases)), strict=True):
+        assert relative_error(mel, ref[f"{case}.mel"].T) < limit, case
 
 
 @pytest.mark.parametrize("cases", FLOW_BATCHES, ids="+".join)
-def test_flow(decoder, limit, cases):
-    ref = vectors("cosyvoice2_flow", decoder.device)
-    for case, mel in zip(cases, decoder.mels(*flow_inputs(ref, cases)), strict=True):
-        assert relative_error(mel, ref[f"{case}.mel"].T) < limit
+def test_flow(decoder, family, limit, cases):
+    assert_flow_meets(decoder, family, cases, limit)
 
 
 @needs_gpu
-def test_flow_in_a_batch_too_large_for_a_cuda_graph(decoder, limit):
+def test_flow_in_a_batch_too_large_for_a_cuda_graph(decoder, family, limit):
     if decoder.device.type != "cuda":
         pytest.skip("graphs exist only on CUDA")
-    ref, cases = vectors("cosyvoice2_flow", decoder.device), ["short", "long", "sft"] * 40
-    for case, mel in zip(cases, decoder.mels(*flow_inputs(ref, cases)), strict=True):
-        assert relative_error(mel, ref[f"{case}.mel"].T) < limit
+    assert_flow_meets(decoder, family, FLOW_BATCHES[-1] * 20, limit)
 
 
-def test_one_estimator_call(decoder, limit):
-    ref = vectors("cosyvoice2_flow", decoder.device)
+def test_one_estimator_call(decoder, family, limit):
+    ref = vectors(f"{family}_flow", decoder.device)
     x, dtype = ref["estimator.x"], decoder.flow.estimator.out.weight.dtype
     speakers = ref["estimator.spks"][:, :, None].expand_as(x)
     rows = torch.cat([x, ref["estimator.mu"], speakers, ref["estimator.cond"]], 1).mT
-    packing = Packing.of([x.shape[2]] * 2, 2, decoder.device)
+    packing = Packing.of([x.shape[2]] * 2, decoder.flow.estimator.reach, decoder.device)
     time = decoder.flow.time(ref["estimator.t"][:1])[0]
     out = decoder.flow.estimator(packing.pack(list(rows)).to(dtype), time.to(dtype), packing)
     assert relative_error(torch.stack(packing.unpack(out)), ref["estimator.out"].mT) < limit
@@ -85,14 +108,16 @@ def test_one_estimator_call(decoder, limit):
 def pinned_noise(hift, packing):
     """The reference's noise for each harmonic, mixed down as the vocoder would mix it."""
     mix = hift.excitation.mix.weight[0]
-    noise = synthetic_weights().source_noise(480 * max(packing.lengths), uniform=False)
+    uniform = hift.config.causal
+    noise = synthetic_weights().source_noise(480 * max(packing.lengths), uniform=uniform)
+    noise = (noise - 0.5) * 12**0.5 if uniform else noise
     mixed = (torch.from_numpy(noise).to(mix.device) @ mix / mix.norm()).view(-1, 480)
     return packing.pack([mixed[:length] for length in packing.lengths])
 
 
 @pytest.mark.parametrize("cases", HIFT_BATCHES, ids="+".join)
-def test_hift(decoder, limit, cases):
-    ref, hift = vectors("cosyvoice2_hift", decoder.device), decoder.hift
+def test_hift(decoder, family, limit, cases):
+    ref, hift = vectors(f"{family}_hift", decoder.device), decoder.hift
     packing = Packing.of([len(ref[f"{c}.f0"]) for c in cases], hift.gap, decoder.device)
     mel = packing.pack([ref[f"{c}.mel"].T for c in cases])
     stored_pitch = packing.pack([ref[f"{c}.f0"] for c in cases])
@@ -112,11 +137,25 @@ def test_hift(decoder, limit, cases):
             assert relative_error(row.flatten(), ref[f"{case}.{field}"]) < allowed, field
 
 
-def test_a_row_of_nans_leaves_its_neighbours_alone(decoder, limit):
-    ref = vectors("cosyvoice2_flow", decoder.device)
-    tokens, prompts = flow_inputs(ref, ["short", "short", "short"])
+@pytest.mark.parametrize("beside", [[], ["long"]], ids=["alone", "ragged"])
+def test_hift_in_the_middle_of_a_stream(decoder, family, limit, beside, monkeypatch):
+    ref, hift = vectors(f"{family}_hift", decoder.device), decoder.hift
+    monkeypatch.setattr(hift.excitation, "noise", lambda _, packing: pinned_noise(hift, packing))
+    case = "partial" if hift.config.causal else "cached"
+    mels = [ref[f"{c}.mel"].T for c in (case, *beside)]
+    carried = [] if hift.config.causal else [ref["cached.cache_source"].view(-1, 480)]
+    (audio, *_), (source, *_) = hift.resume(mels, [0] * len(mels), carried)
+    settled = audio[: -480 * hift.unsettled] if hift.config.causal else audio
+    expected = ref[f"{case}.source"]
+    assert relative_error(source.flatten()[: len(expected)], expected) < 1e-2
+    assert relative_error(settled, ref[f"{case}.wav"]) < max(limit, 1e-2)
+
+
+def test_a_row_of_nans_leaves_its_neighbours_alone(decoder, family, limit):
+    ref = vectors(f"{family}_flow", decoder.device)
+    tokens, prompts, _ = flow_inputs(ref, ["short", "short", "short"])
     prompts[1] = Prompt(prompts[1].tokens, prompts[1].mel * torch.nan, prompts[1].speaker)
-    mels = decoder.mels(tokens, prompts)
+    mels = decoder.frames(tokens, prompts)
     first, broken, last = decoder.hift(mels, [0, 0, 0])
     assert broken.isnan().any()
     assert relative_error(mels[2], ref["short.mel"].T) < limit
@@ -124,7 +163,7 @@ def test_a_row_of_nans_leaves_its_neighbours_alone(decoder, limit):
     assert last.isfinite().all()
 
 
-@pytest.mark.parametrize(("family", "max_hz"), [("cosyvoice2", 8000), ("cosyvoice3", None)])
-def test_prompt_mel(family, max_hz):
+@pytest.mark.parametrize("name", RELEASED)
+def test_prompt_mel(name):
     ref = vectors("prompt_mel")
-    assert relative_error(prompt_mel(ref["wav"], max_hz), ref[family]) < 2e-5
+    assert relative_error(prompt_mel(ref["wav"], RELEASED[name].mel_max_hz), ref[name]) < 2e-5

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from reward_server import Scorer
-from reward_server.codecs.cosyvoice.decoder import Decoder
+from reward_server.codecs.cosyvoice.decoder import CosyVoiceDecoder
 from reward_server.commands.main import main
 from reward_server.serving.pool import WorkerPool
-from reward_server.serving.worker import local_workers
+from reward_server.serving.worker import Duty, local_workers
 from reward_server.settings import Settings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -74,20 +74,24 @@ def test_a_batch_that_runs_out_of_memory_is_split(fast, readings, caplog):
 
 
 def test_an_fp16_overflow_falls_back_loudly(readings, expected, monkeypatch, caplog):
-    accelerated = Decoder.accelerated
+    accelerated = CosyVoiceDecoder.accelerated
 
     def overflowing(decoder, dtype):
         half = accelerated(decoder, dtype)
         half.flow.estimator.first.skip.bias.fill_(torch.inf)
         return half
 
-    monkeypatch.setattr(Decoder, "accelerated", overflowing)
+    monkeypatch.setattr(CosyVoiceDecoder, "accelerated", overflowing)
     assert_agree(Scorer("mini", device="cuda").score(readings), expected)
     assert "FAILED its self-test (mel error nan" in caplog.text
 
 
 def test_two_workers_share_one_gpu(readings, expected, capfd):
-    with WorkerPool(local_workers(Settings("mini"), ["cuda:0"] * 2, True, verbose=True)) as pool:
+    with WorkerPool(
+        local_workers(
+            Settings("mini"), ["cuda:0"] * 2, Duty(("decoder", "recogniser")), verbose=True
+        )
+    ) as pool:
         assert_agree(pool.score(readings), expected)
     assert capfd.readouterr().err.count(" takes ") == 2
 

@@ -4,19 +4,19 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from reference import relative_error, vectors, weights
-from test_decoder_parity import LIMITS, flow_inputs
+from reference import LIMITS, relative_error, vectors, weights
+from test_decoder_parity import flow_inputs
 
 from reward_server.codecs.cosyvoice.checkpoint import load_state
 from reward_server.codecs.cosyvoice.config import CosyVoiceConfig
-from reward_server.codecs.cosyvoice.decoder import Decoder
+from reward_server.codecs.cosyvoice.decoder import CosyVoiceDecoder
 from reward_server.codecs.cosyvoice.estimator_onnx import export_estimator
 from reward_server.runtime.padding import Limit, OnPaddedBatches
 
 
 @pytest.fixture(scope="module")
 def decoder():
-    decoder = Decoder(CosyVoiceConfig())
+    decoder = CosyVoiceDecoder(CosyVoiceConfig())
     load_state(decoder.flow, weights("cosyvoice2_flow"), "flow")
     return decoder
 
@@ -24,7 +24,7 @@ def decoder():
 @pytest.fixture(scope="module", params=[torch.float32, torch.float16], ids=str)
 def exported(request, decoder, tmp_path_factory):
     path = tmp_path_factory.mktemp("onnx") / "estimator.onnx"
-    export_estimator(decoder.flow.estimator, request.param, path)
+    export_estimator(decoder.flow, request.param, path)
     onnx.checker.check_model(path, full_check=True)  # a strongly typed build needs sound types
     session = onnxruntime.InferenceSession(path)
     path.unlink()
@@ -55,6 +55,6 @@ def test_the_flow_meets_the_reference(decoder, exported, cases, limits, batches,
     shapes.clear()
     decoder.flow.fast_estimator = OnPaddedBatches(engine, limits, decoder.flow.estimator, 80)
     ref = vectors("cosyvoice2_flow")
-    for case, mel in zip(cases, decoder.mels(*flow_inputs(ref, cases)), strict=True):
+    for case, mel in zip(cases, decoder.frames(*flow_inputs(ref, cases)), strict=True):
         assert relative_error(mel, ref[f"{case}.mel"].T) < limit
     assert set(shapes) == batches

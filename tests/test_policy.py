@@ -7,12 +7,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
 
 from reward_server import InputError
+from reward_server.codecs.prompt import Prompt
+from reward_server.families import FAMILIES
 from reward_server.settings import MINI
+from reward_server.tokens import START, TASK
 from training.commands.main import main
-from training.policy.folders import LEFTOVERS_FILE, read_policy
-from training.policy.native import expected_tensors, from_native, leftovers, to_native
-from training.policy.sampling import sample_rollouts, task_for, to_rollout
-from training.policy.tokenizer import first_speech_id, prompt_for
+from training.policy.dialect import Cue, dialect_of
+from training.policy.folders import read_policy
+from training.policy.native import LAYOUTS, expected_tensors, from_native, leftovers, to_native
+from training.policy.policy import LEFTOVERS_FILE
+from training.policy.styles import Style
 
 FIRST = 300  # within the tiny text table, as the real first speech id is within Qwen's
 
@@ -28,16 +32,19 @@ def tiny_backbone():
     return Qwen2Config(**manifest("cosyvoice2_llm_tiny")["config"]["backbone"])
 
 
-def test_the_imported_model_gives_upstreams_log_probabilities():
-    ref = {
-        key.partition(".")[2] or key: value for key, value in vectors("cosyvoice2_llm_tiny").items()
-    }
-    model = from_native(weights("cosyvoice2_llm_tiny"), tiny_backbone(), FIRST, "tiny")
-    speech = (ref["speech_tokens"] + FIRST).tolist()
-    ids = [FIRST + 6564, *ref["text_ids"].tolist(), FIRST + 6565, *speech]
+both = pytest.mark.parametrize("family", LAYOUTS)
+
+
+@both
+def test_the_imported_model_gives_upstreams_log_probabilities(family):
+    name, layout = f"{family}_llm_tiny", LAYOUTS[family]
+    ref = {key.partition(".")[2] or key: value for key, value in vectors(name).items()}
+    model = from_native(weights(name), tiny_backbone(), FIRST, layout, "tiny")
+    start, task = (FIRST + FAMILIES[family].vocabulary.id_of(marker) for marker in (START, TASK))
+    ids = [start, *ref["text_ids"].tolist(), task, *(ref["speech_tokens"] + FIRST).tolist()]
     with torch.no_grad():
         log_probs = model(torch.tensor([ids])).logits[0, -12:].log_softmax(1)
-    assert (log_probs[:, FIRST : FIRST + 6564] - ref["log_probs"]).abs().max() < 1e-4
+    assert (log_probs[:, FIRST : FIRST + layout.rows] - ref["log_probs"]).abs().max() < 1e-4
     assert log_probs[:, :FIRST].max() < -9000
     assert log_probs.isfinite().all()
 
@@ -46,7 +53,7 @@ def test_import_is_strict():
     native = weights("cosyvoice2_llm_tiny")
     del native["llm_decoder.bias"]
     with pytest.raises(InputError, match=r"missing \(llm_decoder.bias"):
-        from_native(native, tiny_backbone(), FIRST, "tiny")
+        from_native(native, tiny_backbone(), FIRST, LAYOUTS["cosyvoice2"], "tiny")
 
 
 def assert_same(ours, theirs):
@@ -55,39 +62,51 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_export_returns_every_tensor_bit_for_bit(dtype):
-    native = {key: tensor.to(dtype) for key, tensor in weights("cosyvoice2_llm_tiny").items()}
-    state = from_native(native, tiny_backbone(), FIRST, "tiny").state_dict()
-    assert_same(to_native(state, FIRST, leftovers(native, FIRST)), native)
-    state["lm_head.bias"][FIRST] += 1e-5  # an update that bfloat16 would round away
-    trained = to_native(state, FIRST, leftovers(native, FIRST))
-    assert trained["llm_decoder.bias"][0] == state["lm_head.bias"][FIRST]
+@both
+def test_export_returns_every_tensor_bit_for_bit(family, dtype):
+    native = {key: tensor.to(dtype) for key, tensor in weights(f"{family}_llm_tiny").items()}
+    layout, kept = LAYOUTS[family], leftovers(native, FIRST)
+    state = from_native(native, tiny_backbone(), FIRST, layout, "tiny").state_dict()
+    assert_same(to_native(state, FIRST, layout, kept), native)
+    state["lm_head.weight"][FIRST] += 1e-5  # an update that bfloat16 would round away
+    trained = to_native(state, FIRST, layout, kept)
+    assert trained["llm_decoder.weight"][0].equal(state["lm_head.weight"][FIRST])
 
 
-def test_the_real_size_manifest_is_what_import_expects():
-    real = manifest("cosyvoice2_llm")
-    expected = expected_tensors(Qwen2Config(**real["config"]["backbone"]))
+@both
+def test_the_real_size_manifest_is_what_import_expects(family):
+    real = manifest(f"{family}_llm")
+    expected = expected_tensors(Qwen2Config(**real["config"]["backbone"]), LAYOUTS[family])
     shapes = {key: entry["shape"] for key, entry in real["tensors"].items()}
     assert {key: list(tensor.shape) for key, tensor in expected.items()} == shapes
 
 
-def test_import_then_export_gives_the_released_folder_back(tmp_path):
-    main(["import", "mini", f"--output={tmp_path}/policy"])
-    main(["export", f"{tmp_path}/policy", f"--output={tmp_path}/out"])
-    released, out = MINI / "cosyvoice2", tmp_path / "out"
+@pytest.mark.parametrize("family", FAMILIES)
+def test_import_then_export_gives_the_released_folder_back(family, small, tmp_path):
+    released, out = MINI / family if family == "cosyvoice2" else small(family), tmp_path / "out"
+    main(["import", str(released), f"--output={tmp_path}/policy"])
+    main(["export", f"{tmp_path}/policy", f"--output={out}"])
     assert {p.relative_to(out) for p in out.rglob("*")} == {
         p.relative_to(released) for p in released.rglob("*")
     }
-    assert_same(*(torch.load(folder / "llm.pt", weights_only=True) for folder in (out, released)))
+    if family == "spark":
+        assert_same(*(load_file(folder / "LLM/model.safetensors") for folder in (out, released)))
+    else:
+        assert_same(*(torch.load(f / "llm.pt", weights_only=True) for f in (out, released)))
     with pytest.raises(SystemExit, match="already holds files"):
         main(["export", f"{tmp_path}/policy", f"--output={out}"])
+
+
+def test_a_policy_is_not_exported_into_another_family(small, tmp_path):
+    with pytest.raises(InputError, match="writes cosyvoice3's tokens, but mini"):
+        read_policy(f"{small('cosyvoice3')}/llm.pt").export(tmp_path / "out", "mini", "auto")
 
 
 @pytest.mark.parametrize("with_bias", [True, False], ids=["converted", "trained by verl"])
 def test_a_folder_from_upstreams_converter_is_masked_and_its_losses_told(
     mini, tmp_path, caplog, with_bias
 ):
-    folder, first = tmp_path / "theirs", first_speech_id(mini[1])
+    folder, first = tmp_path / "theirs", dialect_of(mini[1]).first
     read_policy("mini").save(folder)
     state = {key: t.bfloat16() for key, t in load_file(folder / "model.safetensors").items()}
     bias = state.pop("lm_head.bias")
@@ -108,9 +127,9 @@ def test_a_folder_from_upstreams_converter_is_masked_and_its_losses_told(
 
 def test_the_tokenizer_has_upstreams_layout(mini):
     model, tokenizer = mini
-    first = first_speech_id(tokenizer)
+    first = dialect_of(tokenizer).first
     chat = [{"role": "user", "content": "你好"}, {"role": "assistant", "content": "<|s_7|>"}]
-    assert tokenizer.apply_chat_template(chat, tokenize=False) == prompt_for("你好") + "<|s_7|>"
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "<|sos|>你好<|task_id|><|s_7|>"
     ids = tokenizer.encode("<|endoftext|><|endofprompt|>[mn]<|s_6560|><|eos1|><|sos|><|task_id|>")
     # With Qwen's vocabulary these are 151643, 151646 and 151662, and speech starts at 151663.
     assert [id_ - first for id_ in ids] == [-20, -17, -1, 6560, 6561, 6564, 6565]
@@ -118,21 +137,56 @@ def test_the_tokenizer_has_upstreams_layout(mini):
     assert tokenizer.decode([first + 7], skip_special_tokens=True) == "<|s_7|>"
 
 
-def test_mini_reads_unseen_sentences_and_a_seed_repeats(mini, scorer, readings):
-    texts = [task_for(rollout.text) for rollout in readings[:8]]
-    first, again = (sample_rollouts(*mini, texts, 0, max_new_tokens=128) for _ in range(2))
-    assert first == again
-    assert sum(score.error_rate for score in scorer.score(first)) / len(texts) < 0.25
+VOICE = Prompt(torch.tensor([4, 5]), torch.zeros(0), torch.tensor([6]))
+SYSTEM = "<|sos|>You are a helpful assistant."
+
+
+def test_cosyvoice3s_tokenizer_and_prompts(small):
+    dialect = read_policy(str(small("cosyvoice3"))).dialect
+    ids = dialect.tokenizer.encode("<|endofprompt|><|endofsystem|>[AA][a][ǜ]<|sos|><|s_6760|>")
+    # With Qwen's vocabulary speech starts at 151924, and the first of these is 151646.
+    assert [id_ - dialect.first for id_ in ids] == [-278, -261, -260, -176, -1, 6561, 6760]
+    plain = f"{SYSTEM}<|endofprompt|>好<|task_id|>"
+    chat = [{"role": "user", "content": "好"}]
+    assert dialect.tokenizer.apply_chat_template(chat, tokenize=False) == plain
+    assert dialect.prompt("好", Cue(VOICE)) == plain
+    cloning = f"{SYSTEM} 快点<|endofprompt|>早。好<|task_id|><|s_4|><|s_5|>"
+    assert dialect.prompt("快点<|endofprompt|>好", Cue(VOICE, "早。")) == cloning
+    assert dialect.prompt("好", Cue(VOICE, f"{SYSTEM[7:]} 快点<|endofprompt|>早。")) == cloning
+    assert dialect.audible([7, *[1, 2] * 4, 7, 1]) == [7, 1, 2, 1, 2, 1, 7, 1]
+
+
+def test_sparks_prompts(small):
+    dialect = read_policy(str(small("spark"))).dialect
+    voice = "<|end_content|><|start_global_token|><|bicodec_global_6|><|end_global_token|>"
+    assert dialect.prompt("好", Cue(VOICE)) == f"<|task_tts|><|start_content|>好{voice}"
+    assert dialect.prompt("好", Cue(VOICE, "早。")) == (
+        f"<|task_tts|><|start_content|>早。好{voice}"
+        "<|start_semantic_token|><|bicodec_semantic_4|><|bicodec_semantic_5|>"
+    )
+    assert dialect.prompt("好", Cue(style=Style.parse("male,low,very_high"))) == (
+        "<|task_controllable_tts|><|start_content|>好<|end_content|><|start_style_label|>"
+        "<|gender_1|><|pitch_label_1|><|speed_label_4|><|end_style_label|>"
+    )
 
 
 @pytest.mark.parametrize(
-    ("ids", "tokens", "truncated"),
+    ("family", "completion", "tokens", "truncated"),
     [
-        ([105, 6662, 0, 0], [5], False),
-        ([105, 106], [5, 6], True),
-        ([105, 3, 6661], [5, 6564], False),
+        ("mini", "<|s_5|><|eos2|><|endoftext|><|s_1|>", [5], False),
+        ("mini", "<|s_5|><|s_6|>", [5, 6], True),
+        ("mini", "<|s_5|>a<|eos1|>", [5, 6564], False),
+        ("cosyvoice3", "<|s_5|><|eos1|>", [5], False),
+        ("cosyvoice3", "<|s_5|><|s_6600|><|s_6|>", [5, 6600], False),
+        (
+            "spark",
+            "<|bicodec_global_1|><|pitch_value_7|><|bicodec_semantic_5|><|im_end|>",
+            [8193, 12290, 5],
+            False,
+        ),
     ],
 )
-def test_a_completions_ids_become_a_rollout(ids, tokens, truncated):
-    rollout = to_rollout("好", ids, first=100)
+def test_a_completions_ids_become_a_rollout(small, family, completion, tokens, truncated):
+    dialect = read_policy(family if family == "mini" else str(small(family))).dialect
+    rollout = dialect.rollout("好", dialect.tokenizer.encode(completion))
     assert (rollout.tokens, rollout.truncated) == (tokens, truncated)

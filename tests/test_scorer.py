@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from reward_server import InputError, Rollout, Scorer
-from reward_server.codecs.cosyvoice.decoder import Decoder
+from reward_server.codecs.cosyvoice.decoder import CosyVoiceDecoder
 from reward_server.decoding import Decoding
 from reward_server.settings import MINI
 
@@ -100,12 +100,12 @@ def test_the_self_test_keeps_only_a_sound_backend(scorer, monkeypatch, caplog, f
     def accelerated(decoder, dtype):
         if fault == "crash":
             raise RuntimeError("no compiler")
-        other = Decoder.load(MINI / "cosyvoice2")
+        other = CosyVoiceDecoder.load(MINI / "cosyvoice2")
         other.flow.estimator.out.bias += {None: 0, "nan": torch.nan, "drift": 3}[fault]
         return other
 
     voicing = scorer.hearing.voicing
-    monkeypatch.setattr(Decoder, "accelerated", accelerated)
+    monkeypatch.setattr(CosyVoiceDecoder, "accelerated", accelerated)
     decoding = Decoding(voicing.decoding.exact, "fp16", voicing.prompts["a1"])
     assert decoding.backend == ("fp32" if fault else "fp16")
     assert (decoding.fast is decoding.exact) == ("FAILED" in caplog.text) == bool(fault)

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from reward_server import InputError, Rollout
 from reward_server.records import RowError
-from reward_server.tokens import COSYVOICE2
+from reward_server.tokens import COSYVOICE2, COSYVOICE3, SPARK
 
 
-def codes(**speech):
+def codes(vocabulary=COSYVOICE2, **speech):
     try:
-        return COSYVOICE2.audio_codes(COSYVOICE2.ids(Rollout("好", **speech)), max_tokens=4)
+        return vocabulary.speech(vocabulary.ids(Rollout("好", **speech)), max_tokens=4).codes
     except RowError as failure:
         return failure.score
 
@@ -39,6 +39,17 @@ def test_every_spelling_gives_the_same_codes_and_drops_trailing_stops(speech, st
         ({"completion": "<|s_7000|>"}, "error", None, "another model family"),
         ({"tokens": [1.5]}, "error", None, "integers"),
         ({"tokens": [[1, 2]]}, "error", None, "flat list"),
+        ({"completion": "<|bicodec_semantic_5|>"}, "error", None, "another model family"),
+        ({"vocabulary": COSYVOICE3, "tokens": [6562]}, "empty", 0, "no speech"),
+        ({"vocabulary": COSYVOICE3, "tokens": [1, 6561]}, "invalid_token", 0, "position 1"),
+        ({"vocabulary": COSYVOICE3, "completion": "<|s_6565|>"}, "invalid_token", 0, "position 0"),
+        ({"vocabulary": COSYVOICE3, "tokens": [6761]}, "error", None, "another model family"),
+        ({"vocabulary": COSYVOICE3, "tokens": [151999]}, "error", None, "subtract 151924"),
+        ({"vocabulary": SPARK, "completion": "<|bicodec_global_1|>" * 32}, "empty", 0, "no speech"),
+        ({"vocabulary": SPARK, "completion": "<|bicodec_semantic_1|>a"}, "invalid_token", 0, "1"),
+        ({"vocabulary": SPARK, "tokens": [8192, 1]}, "invalid_token", 0, "a voice is 32"),
+        ({"vocabulary": SPARK, "completion": "<|bicodec_semantic_8192|>"}, "error", None, "8191"),
+        ({"vocabulary": SPARK, "completion": "<|s_1|>"}, "error", None, "another model family"),
     ],
 )
 def test_only_the_policys_faults_earn_zero(speech, status, reward, hint):

@@ -154,8 +154,12 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 def test_an_unscored_rollout_is_none_and_a_step_of_them_raises():
+    dialect = read_policy("mini").dialect
+
     def rewards(*statuses):
-        reward = SpeechReward(lambda _: [Score.failed(status, "why") for status in statuses], 0)
+        reward = SpeechReward(
+            lambda _: [Score.failed(status, "why") for status in statuses], dialect
+        )
         count = len(statuses)
         return reward(
             [[1]] * count,

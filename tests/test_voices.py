@@ -10,7 +10,7 @@ import soxr
 import torch
 
 from reward_server import InputError, Scorer
-from reward_server.codecs.cosyvoice.prompt_encoder import PromptEncoder
+from reward_server.codecs.cosyvoice.prompt_encoder import CosyVoiceEncoder
 from reward_server.commands.main import main
 from reward_server.settings import MINI
 from reward_server.voices import bank as bank_format
@@ -21,7 +21,7 @@ CLIPS = sorted((MINI / "voices").glob("*.flac"))
 
 @pytest.fixture(scope="module")
 def encoder():
-    return PromptEncoder(MINI / "cosyvoice2")
+    return CosyVoiceEncoder(MINI / "cosyvoice2")
 
 
 @pytest.fixture
@@ -72,8 +72,8 @@ def test_the_draw_follows_the_seed(load):
 
 
 def test_a_clip_is_encoded_once_until_it_changes(tmp_path, load, monkeypatch):
-    calls, encode = [], PromptEncoder.__call__
-    monkeypatch.setattr(PromptEncoder, "__call__", lambda *a: calls.append(1) or encode(*a))
+    calls, encode = [], CosyVoiceEncoder.__call__
+    monkeypatch.setattr(CosyVoiceEncoder, "__call__", lambda *a: calls.append(1) or encode(*a))
     put(tmp_path / "a.wav")
     first, again = load(tmp_path), load(tmp_path)
     assert len(calls) == 1

@@ -19,7 +19,7 @@ from reward_server.settings import MINI
 
 TEXT_COLUMNS = ("text", "target_text", "sentence", "transcript", "reward_model")
 MAX_CHARACTERS = 100  # 512 tokens are 20 s, in which about so many can be said
-_UNUSABLE = re.compile(r"<\|(s_\d+|eos\d|sos|task_id)\|>|[\ud800-\udfff\ufffd]")
+_UNUSABLE = re.compile(r"<\|(s_\d+|bicodec_\w+|eos\d|sos|task_id|fill)\|>|[\ud800-\udfff\ufffd]")
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from train_recogniser import CONTROL_PIECES, ENCODER, TAGS, pieces
 from transformers.utils import sentencepiece_model_pb2_new as sentencepiece_model_pb2
 
 from reward_server.codecs.cosyvoice.checkpoint import released_state
-from reward_server.codecs.cosyvoice.config import CONFIG_FILE, SAMPLE_RATE, read_config
-from reward_server.codecs.cosyvoice.decoder import Decoder
+from reward_server.codecs.cosyvoice.config import SAMPLE_RATE, read_config
+from reward_server.codecs.cosyvoice.decoder import CosyVoiceDecoder
 from reward_server.files.atomic import write_json
 from reward_server.settings import MINI
 from reward_server.tokens import COSYVOICE2
@@ -50,8 +50,8 @@ def save(state: Mapping[str, Tensor], path: Path) -> None:
 
 
 def write_decoder(weights: Path, folder: Path) -> None:
-    shutil.copy(Path(__file__).with_name(CONFIG_FILE), folder)
-    decoder = Decoder(read_config(folder))
+    shutil.copy(Path(__file__).with_name("cosyvoice2.yaml"), folder)
+    decoder = CosyVoiceDecoder(read_config(folder))
     decoder.flow.load_state_dict(load(weights / "flow.pt"))
     decoder.hift.load_state_dict(load(weights / "hift.pt"))
     save(released_state(decoder.flow), folder / "flow.pt")
@@ -92,8 +92,8 @@ def write_policy(state: dict[str, Tensor], book: Book, folder: Path) -> None:
     text = torch.cat([table[FIRST_TEXT:], spare])
 
     def by_code(rows: Tensor, unused: float) -> Tensor:
-        full = torch.full((COSYVOICE2.stop_ids.stop, *rows.shape[1:]), unused)
-        full[:USED_CODES], full[COSYVOICE2.stop_ids.start] = rows[:USED_CODES], rows[STOP]
+        full = torch.full((COSYVOICE2.stop_ids[-1] + 1, *rows.shape[1:]), unused)
+        full[:USED_CODES], full[COSYVOICE2.stop_ids[0]] = rows[:USED_CODES], rows[STOP]
         return full
 
     native = {

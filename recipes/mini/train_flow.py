@@ -59,11 +59,11 @@ def main() -> None:
             x = torch.lerp(noise, mel, times[by_frame.owner, None])
             shifts = flow.time(times).transpose(0, 1)[:, :, None].expand(-1, -1, 2 * length, -1)
             with mixed_precision(device):
+                embedded = pack(F.embedding(tokens, membership) @ table, flow.gap)
                 conditions = flow.conditions(
-                    pack(F.embedding(tokens, membership) @ table, flow.gap),
+                    flow.encoder(embedded, by_token, by_token, by_frame),
                     speaker + 0.2 * torch.randn_like(speaker),
                     mel * in_prompt,
-                    by_token,
                     by_frame,
                 )
                 time = torch.stack([pack(shift, 2 * flow.gap) for shift in shifts])

@@ -23,7 +23,7 @@ from reward_server.asr.sensevoice import TAG_FRAMES, SenseVoiceSmall, ctc_logits
 from reward_server.audio.features import kaldi_fbank, kaldi_frame_count, stack_frames
 from reward_server.audio.resample import resample
 from reward_server.codecs.cosyvoice.config import read_config
-from reward_server.codecs.cosyvoice.decoder import Decoder
+from reward_server.codecs.cosyvoice.decoder import CosyVoiceDecoder
 from reward_server.codecs.prompt import Prompt
 
 ENCODER: dict[str, Any] = {
@@ -68,7 +68,7 @@ def script(book: Book, syllables: list[str], rng: random.Random) -> list[str]:
 
 
 def decoded(
-    decoder: Decoder, speech: Speech, book: Book, count: int, rng: random.Random
+    decoder: CosyVoiceDecoder, speech: Speech, book: Book, count: int, rng: random.Random
 ) -> list[Utterance]:
     speakers, syllables = speaker_vectors(decoder.device), list(book.characters)
     pauses = [start + 1 for unit, start, _ in speech.spans[:-40] if unit in PAUSES]
@@ -108,7 +108,7 @@ def main() -> None:
     args = arguments(__doc__, seconds=90)
     device, rng = args.device, random.Random(0)
     speech, book = Speech.read(args.data, device), Book.read(args.data)
-    decoder = Decoder(read_config(Path(__file__).parent))
+    decoder = CosyVoiceDecoder(read_config(Path(__file__).parent))
     decoder.flow.load_state_dict(torch.load(args.output / "flow.pt", weights_only=True))
     decoder.hift.load_state_dict(torch.load(args.output / "hift.pt", weights_only=True))
     decoder = decoder.to(device)

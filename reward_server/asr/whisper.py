@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +14,16 @@ from transformers import AutoTokenizer, WhisperForConditionalGeneration, logging
 from transformers.modeling_outputs import BaseModelOutput
 
 from reward_server.audio.activity import speech_segments
-from reward_server.audio.features import RECOGNISER_RATE, whisper_log_mel
+from reward_server.audio.features import whisper_log_mel
 from reward_server.errors import InputError
+from reward_server.files.audio import SPEECH_RATE
+from reward_server.logs import quiet_transformers
 from reward_server.rewards.heard import Heard
 
-WINDOW = 30 * RECOGNISER_RATE
+WINDOW = 30 * SPEECH_RATE
 WINDOWS_A_BATCH = 8
 TOKENS_A_SECOND = 20  # well above fast Mandarin; it ends the loops that Whisper falls into
 NO_SPEECH_ABOVE = 0.6  # the threshold of Whisper's own decoder
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Whisper's `generate` warns, on every call, about arguments that it passes to itself."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 class Whisper:
@@ -87,10 +77,10 @@ class Whisper:
         first = model(encoder_outputs=encoded, decoder_input_ids=start).logits[:, 0].float()
         no_speech = first.softmax(1)[:, self._no_speech].tolist()
 
-        limits = [min(10 + TOKENS_A_SECOND * len(w) // RECOGNISER_RATE, 440) for w in windows]
+        limits = [min(10 + TOKENS_A_SECOND * len(w) // SPEECH_RATE, 440) for w in windows]
         settings = copy.deepcopy(model.generation_config)
         settings.update(max_length=None, max_new_tokens=max(limits), do_sample=False, num_beams=1)
-        with _quietly():
+        with quiet_transformers():  # it warns about arguments that it passes to itself
             tokens = model.generate(
                 encoder_outputs=encoded,
                 generation_config=settings,

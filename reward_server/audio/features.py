@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-RECOGNISER_RATE = 16000
+from reward_server.files.audio import SPEECH_RATE
+
 KALDI_WINDOW, KALDI_HOP, KALDI_FFT = 400, 160, 512
 
 
@@ -21,10 +22,13 @@ def _triangles(points: Tensor, edges: Tensor) -> Tensor:
 
 
 @cache
-def _slaney_filters(rate: int, fft: int, bins: int, max_hz: float, device: torch.device) -> Tensor:
+def slaney_filters(
+    rate: int, fft: int, bins: int, max_hz: float, device: torch.device, min_hz: float = 0
+) -> Tensor:
     # Slaney's scale is linear up to 1 kHz, which is 15 mel, and logarithmic above.
     log_step = math.log(6.4) / 27
-    mels = torch.linspace(0, 15 + math.log(max_hz / 1000) / log_step, bins + 2, dtype=torch.float64)
+    highest = 15 + math.log(max_hz / 1000) / log_step
+    mels = torch.linspace(min_hz * 3 / 200, highest, bins + 2, dtype=torch.float64)
     edges = torch.where(mels < 15, mels * 200 / 3, 1000 * torch.exp((mels - 15) * log_step))
     hertz = torch.linspace(0, rate / 2, fft // 2 + 1, dtype=torch.float64)
     return (_triangles(hertz, edges) * 2 / (edges[2:] - edges[:-2])).float().to(device)
@@ -32,7 +36,7 @@ def _slaney_filters(rate: int, fft: int, bins: int, max_hz: float, device: torch
 
 @cache
 def _kaldi_filters(bins: int, device: torch.device) -> Tensor:
-    hertz = torch.linspace(0, RECOGNISER_RATE / 2, KALDI_FFT // 2 + 1, dtype=torch.float64)
+    hertz = torch.linspace(0, SPEECH_RATE / 2, KALDI_FFT // 2 + 1, dtype=torch.float64)
     mels = 1127 * torch.log1p(hertz / 700)
     edges = torch.linspace(1127 * math.log1p(20 / 700), mels[-1], bins + 2, dtype=torch.float64)
     return _triangles(mels, edges).float().to(device)
@@ -48,14 +52,14 @@ def _power(audio: Tensor, fft: int, hop: int, reflect: int) -> Tensor:
 def prompt_mel(audio: Tensor, max_hz: float | None) -> Tensor:
     """The flow's mel, as Matcha-TTS computes it: [..., samples] at 24 kHz to [..., frames, 80]."""
     magnitude = (_power(audio, 1920, 480, reflect=720) + 1e-9).sqrt()
-    filters = _slaney_filters(24000, 1920, 80, max_hz or 12000, audio.device)
+    filters = slaney_filters(24000, 1920, 80, max_hz or 12000, audio.device)
     return (magnitude @ filters).clamp(min=1e-5).log()
 
 
 def whisper_log_mel(audio: Tensor, bins: int) -> Tensor:
     """[..., samples] at 16 kHz to [..., bins, frames], with no padding to 30 s."""
     power = _power(audio, 400, 160, reflect=200)[..., :-1, :]
-    filters = _slaney_filters(RECOGNISER_RATE, 400, bins, 8000, audio.device)
+    filters = slaney_filters(SPEECH_RATE, 400, bins, 8000, audio.device)
     mel = (power @ filters).clamp(min=1e-10).log10()
     return (torch.maximum(mel, mel.amax(dim=(-2, -1), keepdim=True) - 8).mT + 4) / 4
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -12,25 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reward_server.audio.features import RECOGNISER_RATE
 from reward_server.audio.resample import resample
+from reward_server.benchmark.baselines import baselines
 from reward_server.benchmark.random_recogniser import random_sensevoice
+from reward_server.benchmark.timing import device_name, timed
 from reward_server.benchmark.workload import Filler, Group, typical_step
-from reward_server.catalog import codec_folder
-from reward_server.codecs.cosyvoice.config import FRAMES_PER_TOKEN, MEL_BINS, CosyVoiceConfig
-from reward_server.codecs.cosyvoice.decoder import DECODER_FILES, Decoder
-from reward_server.decoding import HALF_TYPES
 from reward_server.devices import usable_devices
 from reward_server.errors import SpeechGrpoError
+from reward_server.families import FAMILIES
+from reward_server.files.audio import SPEECH_RATE
+from reward_server.loading import load_decoder
 from reward_server.pipeline import Scorer
 from reward_server.records import Rollout, Score
-from reward_server.runtime import ops
-from reward_server.runtime.packing import Packing
 from reward_server.settings import Settings
+from reward_server.tokens import Speech
 from reward_server.voicing import Utterance, Voicing
 
 REPEATS = 3
-BASELINE_ROLLOUTS = 16
 PARITY_ROLLOUTS = 8
 
 
@@ -41,7 +38,6 @@ class Benchmark:
         usable_devices(settings, decoding=True)
         self._groups = groups
         warm_up = typical_step(len(groups), seed=1)
-        self._filler = Filler([*groups, *warm_up])
         self._scorer = Scorer(**asdict(settings))
         self._hearing = hearing = self._scorer.hearing
         self._device = hearing.device
@@ -50,10 +46,10 @@ class Benchmark:
 
         torch.manual_seed(0)
         if real_weights:
-            folder = codec_folder(settings.model, DECODER_FILES, settings.hub)
-            decoder = Decoder.load(folder, settings.flow_steps)
+            decoder = load_decoder(settings, self._device)
         else:
-            decoder = Decoder(CosyVoiceConfig().with_steps(settings.flow_steps))
+            decoder = FAMILIES[settings.model].random_decoder(settings.flow_steps)
+        self._filler = Filler([*groups, *warm_up], decoder)
         started = time.perf_counter()
         self._voicing = hearing.voicing = Voicing(
             settings, decoder.to(self._device), self._filler.bank, hearing.backend
@@ -62,22 +58,21 @@ class Benchmark:
         rollouts = self._filler.rollouts(warm_up)
         if not real_weights:
             audio = self._decode(self._utterances(rollouts[::4][:8]))
-            clips = [resample(clip, decoder.sample_rate, RECOGNISER_RATE) for clip in audio]
+            clips = [resample(clip, decoder.sample_rate, SPEECH_RATE) for clip in audio]
             hearing.recogniser = random_sensevoice(clips, half=hearing.backend != "fp32")
         self._score(rollouts)
 
     def run(self, scale: int) -> dict[str, Any]:
         """Times are in seconds for the whole workload, unless their names say otherwise."""
         report = self._pipeline(scale) | {"stages": self._stages(), "parity": self._parity()}
-        on_gpu = self._device.type == "cuda"
         return {
-            "device": torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU",
+            "device": device_name(self._device),
             "torch": torch.__version__,
             "backend": self._voicing.decoding.backend,
-            "flow_steps": self._voicing.decoding.exact.config.flow.steps,
+            "flow_steps": self._voicing.decoding.exact.steps,
             "decoder_start_up": self._start_up,
             **report,
-            **self._baselines(),
+            **baselines(self._voicing, self._utterances(self._filler.rollouts(self._groups))),
         }
 
     def _pipeline(self, scale: int) -> dict[str, Any]:
@@ -132,8 +127,8 @@ class Benchmark:
         transcripts: dict[Utterance, Any] = {}
         for batch in self._voicing.batches(utterances):
             tokens, prompts, seeds = self._voicing.inputs(batch)
-            mels = stage("flow", decoding.fast.mels, tokens, prompts)
-            audio = stage("vocoder", decoding.vocode, mels, seeds)
+            mels = stage("flow", decoding.fast.frames, tokens, prompts)
+            audio = stage("vocoder", decoding.fast.vocode, mels, seeds)
             heard = stage(
                 "recogniser",
                 self._hearing.transcribe,
@@ -155,42 +150,8 @@ class Benchmark:
         every = max(len(tokens) // PARITY_ROLLOUTS, 1)
         return asdict(self._voicing.decoding.parity(tokens, prompts, every))
 
-    @torch.inference_mode()
-    def _baselines(self) -> dict[str, float | None]:
-        """The plain model, in the same precision, one rollout a call. Seconds a rollout."""
-        utterances = self._utterances(self._filler.rollouts(self._groups))
-        sample = utterances[:: max(len(utterances) // BASELINE_ROLLOUTS, 1)]
-        sample.sort(key=lambda u: len(u.codes) + len(self._voicing.prompts[u.voice].tokens))
-        median = sample[len(sample) // 2]
-        single = statistics.median(self._timed(lambda: self._decode([median])) for _ in range(7))
-
-        decoding = self._voicing.decoding
-        with ops.unfused():
-            plain = decoding.exact
-            if decoding.backend != "fp32":
-                plain = plain.accelerated(HALF_TYPES[decoding.backend])
-            plain(*self._voicing.inputs([median]))
-            each = self._timed(lambda: [plain(*self._voicing.inputs([u])) for u in sample])
-            graphed = self._graphed_solver(plain, median) if self._device.type == "cuda" else None
-        return {
-            "one_at_a_time_each": each / len(sample),
-            "single_rollout": single,
-            "single_rollout_plain_solver_graph": graphed,
-        }
-
-    def _graphed_solver(self, plain: Decoder, utterance: Utterance) -> float:
-        """The Euler steps alone as one CUDA graph: a floor for the plain model at batch 1."""
-        tokens = len(utterance.codes) + len(self._voicing.prompts[utterance.voice].tokens)
-        packing = Packing.of([FRAMES_PER_TOKEN * tokens], 2, self._device)
-        conditions = packing.clear_gaps(torch.randn(packing.size, 3 * MEL_BINS).to(self._device))
-        plain.flow.solve(conditions, packing)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            plain.flow.solve(conditions, packing)
-        return statistics.median(self._timed(graph.replay) for _ in range(7))
-
     def _utterances(self, rollouts: Sequence[Rollout]) -> list[Utterance]:
-        return [self._voicing.utterance(r, tuple(r.tokens or ()), "zh") for r in rollouts]
+        return [self._voicing.utterance(r, Speech(tuple(r.tokens or ())), "zh") for r in rollouts]
 
     def _decode(self, utterances: Sequence[Utterance]) -> list[Tensor]:
         voicing = self._voicing
@@ -203,11 +164,4 @@ class Benchmark:
         return scores
 
     def _timed(self, work: Callable[[], object]) -> float:
-        on_gpu = self._device.type == "cuda"
-        if on_gpu:
-            torch.cuda.synchronize()
-        started = time.perf_counter()
-        work()
-        if on_gpu:
-            torch.cuda.synchronize()
-        return time.perf_counter() - started
+        return timed(self._device, work)

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch
 
-from reward_server.codecs.cosyvoice.config import FRAMES_PER_TOKEN, MEL_BINS, FlowConfig
-from reward_server.codecs.prompt import Prompt
+from reward_server.codecs.decoder import Decoder
 from reward_server.errors import InputError
 from reward_server.files.tables import read_table
 from reward_server.records import Rollout
@@ -19,6 +18,8 @@ from reward_server.voices.bank import Voice, VoiceBank
 
 TOKENS_A_CHARACTER = 6  # Mandarin read at an ordinary pace
 LONGEST_PROMPT = 750
+TOKENS_A_SECOND = 25  # of a workload; a faster codec gets the same durations
+CODES = 6561  # every family has at least so many
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,15 @@ def typical_step(groups: int, seed: int) -> list[Group]:
 class Filler:
     """Gives lengths random tokens and prompts, and real sentences. None is ever repeated."""
 
-    def __init__(self, groups: Sequence[Group]) -> None:
+    def __init__(self, groups: Sequence[Group], decoder: Decoder) -> None:
+        self._scale = decoder.tokens_a_second // TOKENS_A_SECOND
         self._rng = random.Random(0)
         self._sentences = [
             row.get("text") for row in read_table(MINI / "sentences/train.tsv", ["text"])
         ]
         generator = torch.Generator().manual_seed(0)
         voices = [
-            Voice(str(length), "", _random_prompt(length, generator))
+            Voice(str(length), "", decoder.random_prompt(self._scale * length, generator))
             for length in sorted({group.prompt_tokens for group in groups})
         ]
         self.bank = VoiceBank(voices, encoder="", skipped={})
@@ -82,14 +84,6 @@ class Filler:
             while len(text) < group.rollout_tokens[0] / TOKENS_A_CHARACTER:
                 text += self._rng.choice(self._sentences)
             for length in group.rollout_tokens:
-                tokens = self._rng.choices(range(FlowConfig.codes), k=length)
+                tokens = self._rng.choices(range(CODES), k=self._scale * length)
                 rollouts.append(Rollout(text, tokens, voice=str(group.prompt_tokens)))
         return rollouts
-
-
-def _random_prompt(tokens: int, generator: torch.Generator) -> Prompt:
-    return Prompt(
-        torch.randint(FlowConfig.codes, (tokens,), generator=generator),
-        torch.randn(FRAMES_PER_TOKEN * tokens, MEL_BINS, generator=generator) * 2 - 5,
-        torch.randn(FlowConfig.speaker_width, generator=generator),
-    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
 import logging
 import os
@@ -29,6 +30,7 @@ REQUEST_VALUES = 8_000_000  # padded tokens or samples: 32 MB
 REQUESTS_AT_ONCE = 4
 CONNECT_SECONDS = 10
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0
+_QUEUE_FULL = "Exceeds maximum queue size"  # as Triton says it
 
 Result = TypeVar("Result")
 
@@ -38,6 +40,7 @@ class RewardClient:
 
     `url` defaults to `$REWARD_SERVER_URL`, then to port 8000 of this machine. `timeout` is the
     deadline of a whole call in seconds, and `retries` the further tries of a failed request.
+    An overloaded server is tried again until the deadline.
     """
 
     def __init__(self, url: str | None = None, *, timeout: float = 600, retries: int = 5) -> None:
@@ -111,7 +114,9 @@ class RewardClient:
         body, headers = None, {}
         if request is not None:
             body, headers = request[0], {"Inference-Header-Content-Length": str(request[1])}
-        for attempt in range(self._retries + 1):
+        failures = 0
+        for attempt in itertools.count():
+            overloaded = False
             try:
                 method = "POST" if body else "GET"
                 async with session.request(method, url, data=body, headers=headers) as response:
@@ -122,14 +127,18 @@ class RewardClient:
                 if response.status == 200:
                     return self._json(text)
                 failure = f"HTTP {response.status}: {_error_message(text)}"
+                overloaded = response.status == 429 or _QUEUE_FULL in text
                 if not _may_pass(response.status, text):
                     raise RewardServerError(
                         f"The server at {self.url} refused the request. {failure}"
                     )
-            if attempt < self._retries:
-                pause = min(FIRST_PAUSE * 2 ** min(attempt, 10), LONGEST_PAUSE)
-                logger.warning("The reward server at %s failed (%s). Retrying.", self.url, failure)
-                await asyncio.sleep(pause * random.SystemRandom().uniform(0.75, 1.25))
+            failures += not overloaded
+            if failures > self._retries:
+                break
+            trouble = "is overloaded" if overloaded else "failed"
+            logger.warning("The reward server at %s %s (%s). Retrying.", self.url, trouble, failure)
+            pause = min(FIRST_PAUSE * 2 ** min(attempt, 10), LONGEST_PAUSE)
+            await asyncio.sleep(pause * random.SystemRandom().uniform(0.75, 1.25))
         raise RewardServerError(
             f"No scores from {self.url} after {self._retries + 1} tries ({failure}). "
             "Check that `reward-server serve` is running there, with its `reward` model."

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reward_server.files.audio import rollout_audio
+from reward_server.limits import check_size
 from reward_server.records import Rollout, RowError
 from reward_server.tokens import integer_tokens
 from reward_server.wire import NO_SEED
@@ -27,6 +28,7 @@ class Speech:
 
     @classmethod
     def of(cls, rollout: Rollout) -> Speech:
+        check_size(rollout)
         if rollout.completion is not None:
             return cls("COMPLETION", rollout.completion)
         if rollout.transcript is not None:

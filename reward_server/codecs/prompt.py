@@ -1,22 +1,61 @@
-"""What a decoder needs to know about a voice."""
+"""What a decoder needs to know about a voice, and what learns it from a recording."""
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from reward_server.files.audio import SPEECH_RATE, Audio
+from reward_server.files.checkpoints import required
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: Tensor  # [n] int64
-    mel: Tensor  # [2n, 80]
-    speaker: Tensor  # [192]
+    mel: Tensor  # [2n, 80]; empty for Spark-TTS
+    speaker: Tensor  # [192]; for Spark-TTS its 32 global tokens, as int64
 
     def ending(self, tokens: int) -> Prompt:
         """Its last `tokens`, which lead into the rollout. The speaker is the whole's."""
         return Prompt(self.tokens[-tokens:], self.mel[-2 * tokens :], self.speaker)
 
+    def speaker_alone(self) -> Prompt:
+        return Prompt(self.tokens[:0], self.mel[:0], self.speaker)
+
     def to(self, device: torch.device) -> Prompt:
         return Prompt(self.tokens.to(device), self.mel.to(device), self.speaker.to(device))
+
+
+class PromptEncoder(Protocol):
+    """`speech` is [samples] at 16 kHz. All tensors come and go on the CPU."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two folders only if they encode every recording alike."""
+
+    def __call__(self, audio: Audio) -> Prompt: ...
+    def tokens(self, speech: Tensor) -> Tensor: ...
+    def speaker(self, speech: Tensor) -> Tensor: ...
+    def similarity(self, speaker: Tensor, other: Tensor) -> float:
+        """A cosine."""
+
+
+def fingerprint_of(settings: object, paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256(repr(settings).encode())
+    for path in paths:
+        with required(path).open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def speaker_of(encoder: PromptEncoder, speech: np.ndarray) -> Tensor:
+    """A clip under half a second is repeated, since the networks need a few frames."""
+    return encoder.speaker(torch.from_numpy(np.resize(speech, max(len(speech), SPEECH_RATE // 2))))

@@ -1,6 +1,6 @@
 """Measure how fast a GRPO step is scored.
 
-Without --model it runs CosyVoice2 and SenseVoiceSmall at their released sizes with random
+Without --model it runs a --family and SenseVoiceSmall at their released sizes with random
 weights, so nothing is downloaded.
 """
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from reward_server.commands.flags import add_scorer_flags, given_settings, positive
 from reward_server.errors import SpeechGrpoError
+from reward_server.families import FAMILIES
 from reward_server.files.atomic import write_json
 from reward_server.settings import Settings
 
@@ -24,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="FILE.jsonl",
         help='a group a line: {"prompt_tokens": 120, "rollout_tokens": [160, 155, 171, 149]}',
+    )
+    parser.add_argument(
+        "--family", choices=FAMILIES, default=Settings.model, help="of random weights"
     )
     counted: dict[str, Any] = {"type": positive, "metavar": "N"}
     parser.add_argument(
@@ -58,7 +62,8 @@ def _run_text(args: argparse.Namespace) -> None:
 
 
 def _run_pipeline(args: argparse.Namespace) -> None:
-    settings = Settings(**given_settings(args))
+    options: dict[str, Any] = {"model": args.family} | given_settings(args)
+    settings = Settings(**options)
     from reward_server.benchmark.measure import Benchmark
     from reward_server.benchmark.workload import read_workload, typical_step
     from reward_server.decoding import SELF_TEST_LIMIT, Parity
@@ -79,6 +84,8 @@ def describe(report: dict[str, Any]) -> str:
         "tokens to waveform": report["waveform"] / count,
         "  left on the device": report["waveform_on_device"] / count,
         "  plain model, one at a time": report["one_at_a_time_each"],
+        "  the same in fp32": report["one_at_a_time_fp32_each"],
+        "  the same with its solver as a graph": report["one_at_a_time_graphed_each"],
         "tokens to reward": reward["seconds"] / count,
         **{
             f"  {stage}, waited for": seconds / count for stage, seconds in report["stages"].items()
@@ -86,12 +93,14 @@ def describe(report: dict[str, Any]) -> str:
         "a single rollout": report["single_rollout"],
         "  plain solver alone as a CUDA graph": report["single_rollout_plain_solver_graph"],
     }
-    gain = report["one_at_a_time_each"] * count / report["waveform"]
+    plain = (report[f"one_at_a_time_{kind}each"] for kind in ("", "fp32_", "graphed_"))
+    gain = min(filter(None, plain)) * count / report["waveform"]
+    steps = f", {report['flow_steps']} flow steps" if report["flow_steps"] else ""
     lines = [
-        f"{count} rollouts on {report['device']}, torch {report['torch']}, {report['backend']}, "
-        f"{report['flow_steps']} flow steps. Milliseconds a rollout:",
+        f"{count} rollouts on {report['device']}, torch {report['torch']}, {report['backend']}{steps}. "
+        "Milliseconds a rollout:",
         *(f"  {name:<38}{1000 * seconds:9.2f}" for name, seconds in each.items() if seconds),
-        f"Decoding is {gain:.1f} times as fast as one at a time. Rewards take "
+        f"Decoding is {gain:.1f} times as fast as the best way one at a time. Rewards take "
         f"{reward['seconds'] / report['waveform_on_device']:.2f} times as long as decoding.",
         "Error against fp32: mel {mel:.1e}, waveform {waveform:.1e}.".format(**report["parity"]),
         f"The decoder started in {report['decoder_start_up']:.1f} s.",

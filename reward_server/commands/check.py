@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     rollouts = own or with_slips(clips)
     reference = Trial.run(scorer, rollouts)
     decoding = scorer.hearing.voicing.decoding
-    backend, steps = decoding.backend, decoding.exact.config.flow.steps
+    backend, steps = decoding.backend, decoding.exact.steps
     del scorer, decoding
 
     def trial(**changes: Any) -> Trial:
@@ -67,7 +67,8 @@ def run(args: argparse.Namespace) -> None:
         print(f"  {backend}, against fp32: {_describe(drift)}")
         failures += [f"{backend} left {drift.lost} rollouts unscored"] * bool(drift.lost)
     given = {n: v for n in ("flow_steps", "prompt_seconds") if (v := getattr(asked, n)) is not None}
-    for shortcut in [given] if given else [{"flow_steps": -(-steps // 2)}, {"prompt_seconds": 1}]:
+    usual = [{"flow_steps": -(-steps // 2)}, {"prompt_seconds": 1}] if steps else []
+    for shortcut in [given] if given else usual:
         name = " ".join(f"{flag(key)} {value:g}" for key, value in shortcut.items())
         drift = Drift.between(reference, trial(**shortcut), rollouts)
         print(f"  {name}, against none: {_describe(drift)}")

@@ -9,7 +9,7 @@ from typing import Any
 from reward_server.settings import BACKENDS, HUBS, VOICE_DRAWS, Settings
 
 _FLAGS: dict[str, dict[str, Any]] = {
-    "model": {"help": "mini, cosyvoice2, a hub id, or a folder as released"},
+    "model": {"help": "mini, cosyvoice2, cosyvoice3, spark, a hub id, or a folder as released"},
     "prompts": {
         "metavar": "SOURCE",
         "help": "voices: a folder of audio, wav.scp, JSON Lines, CSV, Parquet, a voice bank, or a "
@@ -17,7 +17,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "voices": {"type": int, "metavar": "N", "help": "how many voices to draw from --prompts"},
     "voice_per": {"choices": VOICE_DRAWS, "help": "what draws one voice"},
-    "asr": {"help": "sensevoice, mini, or a SenseVoice or Whisper model's hub id or folder"},
+    "asr": {
+        "help": "sensevoice, paraformer, mini, or such a model's or a Whisper's hub id or folder"
+    },
     "reward": {"help": "a TOML file, or default, likelihood, upstream, mair-hub or glm-tts"},
     "seed": {"type": int, "metavar": "N", "help": "for the voices and the vocoder's noise"},
     "max_tokens": {"type": int, "metavar": "N", "help": "a longer rollout scores 0"},

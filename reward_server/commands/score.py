@@ -87,8 +87,11 @@ def _scoring(args: argparse.Namespace) -> Iterator[Scoring]:
         with explain_missing("ray"):
             from reward_server.serving.ray_workers import ray_workers
         from reward_server.serving.pool import WorkerPool
+        from reward_server.serving.worker import Duty
 
-        with WorkerPool(ray_workers(args.ray_address, Settings(**settings), None, 1, None)) as pool:
+        with WorkerPool(
+            ray_workers(args.ray_address, Settings(**settings), None, 1, Duty())
+        ) as pool:
             yield lambda rollouts: pool.score([_with_samples(rollout) for rollout in rollouts])
     else:
         from reward_server.pipeline import Scorer

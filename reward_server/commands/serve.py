@@ -8,7 +8,9 @@ from dataclasses import fields
 from typing import Any
 
 from reward_server.commands.flags import add_scorer_flags, given_settings, positive
+from reward_server.limits import MAX_QUEUED_REQUESTS, MAX_REQUEST_MIB
 from reward_server.settings import Settings
+from reward_server.wire import MODEL_PARTS
 
 EXTRA = "server"
 
@@ -31,8 +33,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ray-address", metavar="ADDRESS", help="run the workers on this Ray cluster")
     add(
         "--model-name",
-        choices=("token2wav_asr", "sensevoice", "reward"),
-        help="serve only this one; token2wav_asr brings reward too (default: all three)",
+        type=_model_names,
+        action="extend",
+        metavar="NAME[,NAME]",
+        help=f"what to serve, among {', '.join(MODEL_PARTS)}; stages is all of the codec's, and "
+        "token2wav_asr brings reward too (default: the first three)",
+    )
+    add(
+        "--max-queue",
+        default=MAX_QUEUED_REQUESTS,
+        help="requests that may wait for each model (default: %(default)s)",
+        **counted,
+    )
+    add("--max-request-mib", default=MAX_REQUEST_MIB, help="(default: %(default)s)", **counted)
+    add(
+        "--worker-timeout",
+        type=positive,
+        metavar="SECONDS",
+        help="replace a worker that takes longer over a batch (default: 300, or a day for a "
+        "released model on a CPU)",
     )
 
 
@@ -43,6 +62,15 @@ def run(args: argparse.Namespace) -> None:
     options = ServerOptions(**{f.name: getattr(args, f.name) for f in fields(ServerOptions)})
     with contextlib.suppress(KeyboardInterrupt):  # how a server is asked to stop
         serve(settings, options)
+
+
+def _model_names(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if unknown := [name for name in names if name not in (*MODEL_PARTS, "stages")]:
+        raise argparse.ArgumentTypeError(
+            f"{unknown[0]!r} is not one of {', '.join(MODEL_PARTS)}, stages"
+        )
+    return names
 
 
 def _port(text: str) -> int:

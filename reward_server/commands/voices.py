@@ -28,12 +28,13 @@ def run(args: argparse.Namespace) -> None:
     settings.prompt_source()
     if args.output and args.output.suffix != ".safetensors":
         raise InputError(f"--output {args.output}: a voice bank's name ends in .safetensors.")
-    from reward_server.codecs.cosyvoice.config import TOKENS_A_SECOND
+    from reward_server.catalog import model_family
     from reward_server.voices.build import settings_bank
 
     bank = settings_bank(settings)
     if args.output:
         bank.save(args.output)
+    rate = model_family(settings.model, settings.hub).tokens_a_second
     for voice in bank.voices:
-        print(f"{voice.name}\t{len(voice.prompt.tokens) / TOKENS_A_SECOND:.1f} s\t{voice.text}")
+        print(f"{voice.name}\t{len(voice.prompt.tokens) / rate:.1f} s\t{voice.text}")
     print(bank.summary(), file=sys.stderr)

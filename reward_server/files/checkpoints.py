@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from reward_server.errors import InputError
@@ -14,9 +16,24 @@ from reward_server.errors import InputError
 _TRAINER_FIELDS = ("epoch", "step")
 
 
-def read_checkpoint(path: Path) -> dict[str, Tensor]:
+def required(path: Path) -> Path:
     if not path.is_file():
         raise InputError(f"{path} is missing. Download the model's whole folder.")
+    return path
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(required(path))
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{path} is truncated, a Git LFS pointer, or not safetensors ({error}). "
+            "Download it again."
+        ) from error
+
+
+def read_checkpoint(path: Path) -> dict[str, Tensor]:
+    required(path)
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:

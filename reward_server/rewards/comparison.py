@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
+from reward_server.limits import MAX_CHARACTERS
 from reward_server.records import RowError
 from reward_server.rewards import literal, spoken
 from reward_server.rewards.align import Keys, Step, align
@@ -17,7 +18,6 @@ from reward_server.rewards.lattice import ANY_WORD, Choice, Lattice, Unit
 from reward_server.rewards.lexicon import simplify
 from reward_server.rewards.tags import has_speech, without_instruction
 
-MAX_CHARACTERS = 4000  # five minutes of speech is about 1,500
 EDITS = ("substituted", "dropped", "added")
 
 

@@ -26,8 +26,8 @@ class _Capture:
 class Graphed:
     """Wraps `function(x, constants, packing)`, which must use fused operations only.
 
-    Those read the layout from `packing.live` and `packing.tiles`, so one graph serves every
-    batch that fits its bucket. Larger batches call the function itself.
+    Those read the layout from the packing's `live`, `position` and `tiles`, so one graph serves
+    every batch that fits its bucket. Larger batches call the function itself.
     """
 
     def __init__(
@@ -39,11 +39,13 @@ class Graphed:
         """`frame` is an example row of `x`."""
         self._function = function
         self._captures: list[_Capture] = []
+        self._laid_out: Packing | None = None
         pool = torch.cuda.graph_pool_handle()
         for size in reversed(BUCKETS):  # largest first, so that the others reuse its memory
             packing = Packing((0,), (size,), size, frame.device, fine=True)
-            spare = packing.tiles.new_zeros(SPARE_TILES, 3)
+            spare = packing.tiles.new_zeros(SPARE_TILES, packing.tiles.shape[1])
             vars(packing)["tiles"] = torch.cat([packing.tiles, spare])
+            vars(packing)["position"] = torch.arange(size, device=frame.device)
             x, fixed = frame.repeat(size, 1), constants.clone()
             function(x, fixed, packing)  # compiles what has not run yet
             graph = torch.cuda.CUDAGraph()
@@ -57,8 +59,10 @@ class Graphed:
             size = capture.packing.size
             if packing.size <= size and tiles <= size // QUERY_TILE + SPARE_TILES:
                 _fill(capture.x, x)
-                _fill(capture.packing.live, packing.live)
-                _fill(capture.packing.tiles, packing.tiles)
+                if packing is not self._laid_out:  # every Euler step brings the same one
+                    for table in ("live", "position", "tiles"):
+                        _fill(getattr(capture.packing, table), getattr(packing, table))
+                    self._laid_out = packing
                 capture.constants.copy_(constants)
                 capture.graph.replay()
                 return capture.out[: len(x)].clone()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,14 +21,23 @@ class Conv(nn.Module):
     """Keeps the frame rate. Centred, unless `left` says how many frames it looks back."""
 
     def __init__(
-        self, inputs: int, outputs: int, kernel: int, *, dilation: int = 1, left: int | None = None
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int,
+        *,
+        dilation: int = 1,
+        left: int | None = None,
+        groups: int = 1,
     ) -> None:
         super().__init__()
+        inputs //= groups
         # Shaped [out, in, kernel] but stored [out, kernel, in], as `ops.conv` reads it.
         self.weight = nn.Parameter(_uniform(inputs * kernel, outputs, kernel, inputs).mT)
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.dilation = dilation
         self.left = (kernel - 1) * dilation // 2 if left is None else left
+        self.reach = max(self.left, (kernel - 1) * dilation - self.left)
 
     def forward(self, x: Tensor, packing: Packing, **options: Any) -> Tensor:
         taps = self.weight.transpose(1, 2).contiguous()
@@ -60,17 +70,69 @@ class Upsample(nn.Module):
         return y.view(-1, len(self.bias))
 
 
+class RepeatAndConv(nn.Module):
+    """Each frame repeated `stride` times, then a causal convolution.
+
+    Taps that meet copies of one frame are summed, and all output phases computed at the input's
+    rate, which takes a fifth of the products.
+    """
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(_uniform(inputs * kernel, outputs, inputs, kernel))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.left = -(-(kernel - 1) // stride)
+        frame = (torch.arange(stride)[:, None] + torch.arange(1 - kernel, 1)) // stride + self.left
+        self.register_buffer("meets", F.one_hot(frame, self.left + 1).float(), persistent=False)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+        """`packing` is the layout of `x`."""
+        taps = torch.einsum("oik,pkf->pofi", self.weight, self.meets)
+        bias = self.bias.repeat(len(taps))
+        y = ops.conv(x, packing, taps.flatten(0, 1).contiguous(), bias, left=self.left)
+        return y.view(-1, len(self.bias))
+
+
 class Downsample(nn.Module):
     """A convolution two strides wide, computed on frames folded `stride` to a row."""
 
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, padding: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(_uniform(inputs * 2 * stride, outputs, inputs, 2 * stride))
         self.bias = nn.Parameter(torch.zeros(outputs))
-        self.stride = stride
+        self.stride, self.padding = stride, padding
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         """`packing` is the layout of the result."""
-        taps = _in_three_strides(self.weight, self.stride, self.stride // 2)
+        taps = _in_three_strides(self.weight, self.stride, self.padding)
         taps = taps.permute(0, 2, 3, 1).flatten(2).contiguous()
         return ops.conv(x.view(packing.size, -1), packing, taps, self.bias, left=1)
+
+
+class ResidualUnit(nn.Module):
+    """Snake, a dilated convolution, Snake and another convolution, added to the input."""
+
+    def __init__(self, width: int, kernels: tuple[int, int], dilation: int, causal: bool) -> None:
+        super().__init__()
+        first, second = kernels
+        self.alpha1, self.alpha2 = nn.Parameter(torch.ones(width)), nn.Parameter(torch.ones(width))
+        self.conv1 = Conv(
+            width, width, first, dilation=dilation, left=(first - 1) * dilation if causal else None
+        )
+        self.conv2 = Conv(width, width, second, left=second - 1 if causal else None)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+        hidden = self.conv1(ops.snake(x, self.alpha1), packing, snake_alpha=self.alpha2)
+        return self.conv2(hidden, packing, residual=x)
+
+
+class ResidualStack(nn.ModuleList):
+    def __init__(
+        self, width: int, kernels: tuple[int, int], dilations: Sequence[int], causal: bool = False
+    ) -> None:
+        super().__init__(ResidualUnit(width, kernels, dilation, causal) for dilation in dilations)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+        for unit in self:
+            x = unit(x, packing)
+        return x

@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from reward_server.runtime.packing import Packing
-from reward_server.runtime.padding import Padding
 
 _fusing = ContextVar("fusing", default=True)
 
@@ -59,28 +58,29 @@ def conv(
     *,
     left: int,
     dilation: int = 1,
-    norm_mish: nn.LayerNorm | None = None,
-    gelu: bool = False,
+    norm: nn.LayerNorm | None = None,
+    activation: Literal["mish", "gelu"] | None = None,
     snake_alpha: Tensor | None = None,
     shift: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
     """Convolve along frames, then apply the given options in the order they are listed.
 
-    `taps` is [out, kernel, in] and its first tap looks `left` frames back. The gaps of `x`
-    must be zeros; those of the result are.
+    `taps` is [out, kernel, in a group] and its first tap looks `left` frames back. The gaps of
+    `x` must be zeros; those of the result are.
     """
-    if is_fused(x, *([len(bias)] if norm_mish else [])):
+    groups = int(x.shape[1] // taps.shape[2])
+    if is_fused(x, *([len(bias) // groups] if norm or groups > 1 else [])):
         from reward_server.runtime.kernels import conv as kernels
 
         return kernels.conv(
-            x, packing, taps, bias, left, dilation, norm_mish, gelu, snake_alpha, shift, residual
+            x, packing, taps, bias, left, dilation, norm, activation, snake_alpha, shift, residual
         )
-    y = _convolve(x, taps, bias, left, dilation)
-    if norm_mish is not None:
-        y = F.mish(norm_mish(y))
-    if gelu:
-        y = F.gelu(y)
+    y = _convolve(x, taps, bias, left, dilation, groups)
+    if norm is not None:
+        y = norm(y)
+    if activation is not None:
+        y = getattr(F, activation)(y)
     if snake_alpha is not None:
         y = snake(y, snake_alpha)
     if shift is not None:
@@ -90,20 +90,29 @@ def conv(
     return packing.clear_gaps(y)
 
 
-def _convolve(x: Tensor, taps: Tensor, bias: Tensor, left: int, dilation: int) -> Tensor:
+def _convolve(
+    x: Tensor, taps: Tensor, bias: Tensor, left: int, dilation: int, groups: int
+) -> Tensor:
     frames, reach = x.shape[0], (taps.shape[1] - 1) * dilation
     if x.is_cuda and not torch.is_grad_enabled():
         # cuDNN plans anew for every length and rounds to TF32; matrix products do neither.
         padded = F.pad(x, (0, 0, left, reach - left))
         y = bias.repeat(frames, 1)
         for tap in range(taps.shape[1]):
-            y.addmm_(padded[tap * dilation : tap * dilation + frames], taps[:, tap].T)
+            shifted, weight = padded[tap * dilation : tap * dilation + frames], taps[:, tap]
+            if groups == 1:
+                y.addmm_(shifted, weight.T)
+            elif groups == len(bias) == x.shape[1]:
+                y.addcmul_(shifted, weight[:, 0])
+            else:
+                by_group = shifted.unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1))
+                y += torch.einsum("fgi,goi->fgo", *by_group).flatten(1)
         return y
     # As a channels-last image of height 1, which the libraries convolve without a transpose.
     padding = max(left, reach - left)
     image = x[None, None].permute(0, 3, 1, 2)
     weight = taps[:, None].permute(0, 3, 1, 2)
-    y = F.conv2d(image, weight, bias, padding=(0, padding), dilation=(1, dilation))
+    y = F.conv2d(image, weight, bias, padding=(0, padding), dilation=(1, dilation), groups=groups)
     return y[0, :, 0].t()[padding - left : padding - left + frames].contiguous()
 
 
@@ -131,7 +140,7 @@ def project_and_feed_forward(
             return conv(x, packing, layer.weight[:, None], layer.bias, left=0, **options)
 
         x = linear(attended, project, residual=x)
-        return linear(linear(layer_norm(x, norm), expand, gelu=True), contract, residual=x)
+        return linear(linear(layer_norm(x, norm), expand, activation="gelu"), contract, residual=x)
     if is_fused(x, x.shape[1]) and attended.shape[1] % 64 == 0:
         from reward_server.runtime.kernels import transformer as kernels
 
@@ -142,53 +151,35 @@ def project_and_feed_forward(
     return packing.clear_gaps(x + contract(F.gelu(expand(norm(x)))))
 
 
-def attention(
-    qkv: Tensor,
-    packing: Packing | Padding,
-    heads: int,
-    relative: tuple[Tensor, Tensor, Tensor] | None = None,
-) -> Tensor:
-    """Full self-attention within each sequence: [frames, 3 x width] to [frames, width].
+def add_and_modulate(
+    x: Tensor, update: Tensor, gate: Tensor | None, shift: Tensor, scale: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The sum `x + gate x update`, and its layer norm with a gain of `1 + scale`."""
+    if is_fused(x) and x.shape[1].bit_count() == 1:
+        from reward_server.runtime.kernels import dit as kernels
 
-    `relative` is Transformer-XL's (table, content bias, position bias). The table is
-    [2L - 1, width] and its row L - 1 + i - j belongs to query i and key j. The biases are
-    [heads, head width]. The gaps of the result are undefined.
-    """
-    if isinstance(packing, Padding):
-        rows = qkv.reshape(*packing.mask.shape, -1)
-        return _attend(rows, heads, relative, packing.mask).flatten(0, 1)
-    if is_fused(qkv, qkv.shape[1] // (3 * heads)):
-        from reward_server.runtime.kernels import attention as kernels
-
-        return kernels.attention(qkv, packing.tiles, heads, relative)
-    length, gap = packing.lengths[0], packing.starts[0]
-    if packing == Packing.of([length] * len(packing.lengths), gap, packing.device):
-        # Evenly spaced sequences of one length, as in training, are a batch already.
-        slots = qkv[gap:].unflatten(0, (-1, length + gap))
-        attended = F.pad(_attend(slots[:, :length], heads, relative), (0, 0, 0, gap))
-        return F.pad(attended.flatten(0, 1), (0, 0, gap, 0))
-    return packing.pack([_attend(row[None], heads, relative)[0] for row in packing.unpack(qkv)])
+        return kernels.add_and_modulate(x, update, gate, shift, scale, epsilon)
+    x = x + (update if gate is None else gate * update)
+    return x, F.layer_norm(x, (len(shift),), 1 + scale, shift, epsilon)
 
 
-def _attend(
-    qkv: Tensor,
-    heads: int,
-    relative: tuple[Tensor, Tensor, Tensor] | None,
-    keys: Tensor | None = None,
-) -> Tensor:
-    """[batch, length, 3 x width] to [batch, length, width]. `keys` is false for padding."""
-    q, k, v = qkv.reshape(*qkv.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4)
-    bias = None
-    if relative is not None:
-        table, content_bias, position_bias = relative
-        length, centre = q.shape[2], len(table) // 2
-        table = table[centre - length + 1 : centre + length].unflatten(1, (heads, -1))
-        by_distance = (q + position_bias[:, None]) @ table.permute(1, 2, 0) * q.shape[3] ** -0.5
-        index = torch.arange(length, device=q.device)
-        distance = index[:, None] - index + length - 1
-        bias = by_distance.gather(3, distance.expand(*q.shape[:2], -1, -1))
-        q = q + content_bias[:, None]
-    if keys is not None:
-        absent = torch.zeros_like(keys, dtype=q.dtype).masked_fill(~keys, -torch.inf)[:, None, None]
-        bias = absent if bias is None else bias + absent
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=bias).transpose(1, 2).flatten(2)
+def rotate_first_head(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn adjacent pairs among the first channels of q and k. Angles are [frames, pairs]."""
+    if is_fused(qkv, 2 * cos.shape[1]):
+        from reward_server.runtime.kernels import dit as kernels
+
+        return kernels.rotate_first_head(qkv, cos, sin)
+    q, k, v = qkv.chunk(3, dim=1)
+    parts, turned = [], 2 * cos.shape[1]
+    for x in (q, k):
+        a, b = x[:, 0:turned:2].float(), x[:, 1:turned:2].float()
+        pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=2)
+        parts += [pairs.flatten(1).to(qkv.dtype), x[:, turned:]]
+    return torch.cat([*parts, v], dim=1)
+
+
+def linear_gelu(x: Tensor, layer: nn.Linear, approximate: str = "none") -> Tensor:
+    """Fused, it takes the tanh form, which is off by about as much as fp16 rounds."""
+    if is_fused(x):
+        return torch._addmm_activation(layer.bias, x, layer.weight.T, use_gelu=True)
+    return F.gelu(layer(x), approximate=approximate)

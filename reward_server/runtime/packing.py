@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,7 +32,12 @@ class Packing:
     size: int
     device: torch.device
     fine: bool = False  # so few frames that kernels should take them in small tiles
-    _scaled: dict[tuple[int, int], Packing] = field(default_factory=dict, compare=False, repr=False)
+    # For streaming, one a sequence: a frame attends to its own chunk of so many frames and to
+    # earlier ones. 0, or none at all, lets it attend to the whole sequence.
+    chunks: tuple[int, ...] = ()
+    _scaled: dict[tuple[int, int], Packing] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
 
     @classmethod
     def of(cls, lengths: Sequence[int], gap: int, device: torch.device) -> Packing:
@@ -47,6 +52,7 @@ class Packing:
                 tuple(length * factor + extra for length in self.lengths),
                 self.size * factor,
                 self.device,
+                chunks=tuple(chunk * factor for chunk in self.chunks),
             )
         return self._scaled[factor, extra]
 
@@ -54,7 +60,20 @@ class Packing:
     def twice(self) -> Packing:
         """The layout of `torch.cat([x, y])`, where both have this one."""
         later = tuple(start + self.size for start in self.starts)
-        return Packing(self.starts + later, self.lengths * 2, self.size * 2, self.device)
+        return Packing(
+            self.starts + later,
+            self.lengths * 2,
+            self.size * 2,
+            self.device,
+            chunks=self.chunks * 2,
+        )
+
+    def streamed(self, cuts: Sequence[int], chunks: Sequence[int]) -> Packing:
+        """The same places, with each sequence's last `cuts` frames given to the gap."""
+        if not any(cuts) and not any(chunks):
+            return self
+        lengths = tuple(length - cut for length, cut in zip(self.lengths, cuts, strict=True))
+        return replace(self, lengths=lengths, chunks=tuple(chunks))
 
     def pack(self, rows: Sequence[Tensor]) -> Tensor:
         """Lay rows out. One that is shorter than its sequence is followed by zeros."""
@@ -114,11 +133,12 @@ class Packing:
 
     @cached_property
     def tiles(self) -> Tensor:
-        """[tiles, 3] int32: (sequence start, sequence length, first query), longest first."""
-        longest_first = sorted(zip(self.lengths, self.starts, strict=True), reverse=True)
+        """[tiles, 4] int32: (sequence start, its length, first query, chunk), longest first."""
+        chunks = self.chunks or [0] * len(self.starts)
+        longest_first = sorted(zip(self.lengths, self.starts, chunks, strict=True), reverse=True)
         table = [
-            (start, length, first)
-            for length, start in longest_first
+            (start, length, first, chunk or length)
+            for length, start, chunk in longest_first
             for first in range(0, length, QUERY_TILE)
         ]
         return upload(np.array(table, dtype=np.int32), self.device)

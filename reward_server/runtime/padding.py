@@ -28,6 +28,10 @@ class Padding:
     def clear_gaps(self, x: Tensor) -> Tensor:
         return x.masked_fill(~self.mask.reshape(-1, 1), 0)
 
+    @property
+    def position(self) -> Tensor:
+        return (self.mask.int().cumsum(1) - 1).flatten()
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -48,7 +52,7 @@ Engine = Callable[[Sequence[tuple[Tensor, Tensor]], Tensor], list[Tensor]]
 class OnPaddedBatches:
     """`function(x, constants, packing)` computed by `engine`, which takes batches within `limits`.
 
-    Rows longer than every limit go to the function itself.
+    Rows longer than every limit, and batches with streaming rows, go to the function itself.
     """
 
     def __init__(
@@ -67,6 +71,8 @@ class OnPaddedBatches:
         self._planned: Packing | None = None
 
     def __call__(self, x: Tensor, constants: Tensor, packing: Packing) -> Tensor:
+        if packing.chunks:
+            return self._function(x, constants, packing)
         if packing is not self._planned:  # every Euler step brings the same one
             self._plan(packing)
         out = x.new_zeros(len(x), self._outputs)

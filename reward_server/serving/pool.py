@@ -1,10 +1,10 @@
-"""Sharing a batch among workers by estimated cost."""
+"""Sharing a batch among workers by estimated cost, and finishing it though they die."""
 
 from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, Protocol
@@ -12,8 +12,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from reward_server.batching import balanced_shares
+from reward_server.meter import Usage
 from reward_server.records import Rollout, Score
-from reward_server.serving.worker import Job, score, transcribe
+from reward_server.serving.jobs import Job, Outcome, WorkerDiedError, score, transcribe
 
 # Costs are in tokens decoded.
 PROMPT_COST = 130
@@ -24,17 +25,21 @@ CHARACTERS_A_TOKEN = 10  # of a completion
 class Working(Protocol):
     """A local process or a Ray actor."""
 
+    replacements: int
+
     def start(self) -> None: ...
-    def wait(self) -> Any: ...
-    def run(self, job: Job, items: Sequence[Any]) -> list[Any]: ...
+    def wait(self) -> None: ...
+    def run(self, job: Job, items: Sequence[Any]) -> Outcome: ...
     def stop(self) -> None: ...
 
 
 class WorkerPool:
     """Calls may come from several threads."""
 
-    def __init__(self, workers: Sequence[Working]) -> None:
-        self._workers = workers
+    def __init__(
+        self, workers: Sequence[Working], record: Callable[[Usage], None] = lambda _: None
+    ) -> None:
+        self._workers, self._record = workers, record
         self._loads = [0] * len(workers)
         self._lock = threading.Lock()
 
@@ -64,7 +69,10 @@ class WorkerPool:
 
     def transcribe(self, clips: Sequence[np.ndarray]) -> list[str | Score]:
         costs = [1 + len(clip) // SAMPLES_A_COST for clip in clips]
-        return self._spread(transcribe, clips, [[row] for row in range(len(clips))], costs)
+        return self.run(transcribe, clips, costs)
+
+    def run(self, job: Job, items: Sequence[Any], costs: Sequence[int]) -> list[Any]:
+        return self._spread(job, items, [[row] for row in range(len(items))], costs)
 
     def _spread(
         self,
@@ -82,7 +90,7 @@ class WorkerPool:
         def work(index: int) -> None:
             rows = [row for bundle in shares[index] for row in bundles[bundle]]
             try:
-                done = self._workers[index].run(job, [items[row] for row in rows])
+                done = self._finish(self._workers[index], job, [items[row] for row in rows])
             finally:
                 with self._lock:
                     self._loads[index] -= added[index]
@@ -92,6 +100,21 @@ class WorkerPool:
         with ThreadPoolExecutor(len(shares)) as threads:
             list(threads.map(work, [index for index, share in enumerate(shares) if share]))
         return results
+
+    def _finish(self, worker: Working, job: Job, items: Sequence[Any], tries: int = 2) -> list[Any]:
+        """Rows that kill a worker twice are halved, until one does so alone."""
+        for _ in range(tries):
+            try:
+                outcome = worker.run(job, items)
+            except WorkerDiedError as death:
+                reason = str(death)
+            else:
+                self._record(outcome.usage)
+                return outcome.results
+        if len(items) == 1:
+            return [Score.failed("error", f"This row ended a worker twice. {reason}")]
+        halves = items[: len(items) // 2], items[len(items) // 2 :]
+        return [r for half in halves for r in self._finish(worker, job, half, 1 + (len(half) == 1))]
 
 
 def _cost(rollout: Rollout) -> int:

@@ -7,38 +7,30 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnschedulableError, RayActorError, RayTaskError
+from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from reward_server.errors import InputError, SpeechGrpoError
-from reward_server.extras import explain_missing
-from reward_server.pipeline import Scorer
-from reward_server.serving.worker import Job, WorkerDiedError, warm_up
+from reward_server.serving.jobs import Job, JobRunner, Outcome, WorkerDiedError, warm_up
+from reward_server.serving.worker import Duty
 from reward_server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-MOST_DEATHS = 3  # over one share of work, which may itself be what kills them
 WAIT_SECONDS = 900  # for any actor to be ready
-_LOST = (RayActorError, ActorUnschedulableError)
+_LOST = (RayActorError, ActorUnschedulableError, GetTimeoutError, RayTaskError)
 
 
-class _Actor:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._scorer: Scorer | None = None
-
-    def run(self, job: Job, argument: Any) -> Any:
-        try:
-            with explain_missing("scorer"):
-                self._scorer = self._scorer or Scorer(**asdict(self._settings))
-                return job(self._scorer, argument)
-        except SpeechGrpoError as error:
-            return SpeechGrpoError(f"On {ray.util.get_node_ip_address()}: {error}")
+class _Actor(JobRunner):
+    def run(self, job: Job, argument: Any) -> Outcome | SpeechGrpoError:
+        result = super().run(job, argument)
+        if isinstance(result, SpeechGrpoError):
+            return SpeechGrpoError(f"On {ray.util.get_node_ip_address()}: {result}")
+        return result
 
 
 class RayWorker:
@@ -49,19 +41,20 @@ class RayWorker:
         settings: Settings,
         node: str | None,
         gpus: float,
-        decoder: bool | None,
+        duty: Duty,
         peers: Sequence[RayWorker],
     ) -> None:
         self._settings, self._node, self._gpus = settings, node, gpus
-        self._decoder, self._peers = decoder, peers
-        self._replacing = threading.Lock()
+        self._duty, self._peers = duty, peers
+        self._turn = threading.Lock()
+        self.replacements = 0
 
     def start(self) -> None:
         options: dict[str, Any] = {"num_cpus": 0, "num_gpus": self._gpus}
         if self._node in _live_nodes():  # actors that reserve nothing would all land on one node
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(self._node, soft=False)
         actor: Any = ray.remote(_Actor).options(**options).remote(self._settings)
-        self._actor, self._warm = actor, actor.run.remote(warm_up, self._decoder)
+        self._actor, self._warm = actor, actor.run.remote(warm_up, self._duty.parts)
 
     def wait(self) -> None:
         if not ray.wait([self._warm], timeout=WAIT_SECONDS)[0]:
@@ -71,34 +64,40 @@ class RayWorker:
         except _LOST as death:
             raise WorkerDiedError(f"A Ray actor died while it loaded: {death}") from None
 
-    def run(self, job: Job, items: Sequence[Any]) -> list[Any]:
-        for _ in range(MOST_DEATHS):
-            worker = self._ready_worker()
-            actor = worker._actor
+    def run(self, job: Job, items: Sequence[Any]) -> Outcome:
+        deadline = time.monotonic() + WAIT_SECONDS
+        while time.monotonic() < deadline:
+            for worker in (self, *self._peers):
+                if ray.wait([worker._warm], timeout=0.05)[0] and (done := worker._try(job, items)):
+                    return done
+        raise SpeechGrpoError(f"The Ray cluster has had no working actor for {WAIT_SECONDS} s.")
+
+    def _try(self, job: Job, items: Sequence[Any]) -> Outcome | None:
+        """None if the actor is not there to take the job, which is then no row's doing."""
+        with self._turn:
+            if not ray.wait([self._warm], timeout=0)[0]:
+                return None
+            taken, seconds = False, self._duty.seconds(self._settings)
             try:
-                return _result(actor.run.remote(job, items))
-            except _LOST:
+                taken = bool(_result(self._actor.run.remote(warm_up, ()), seconds))
+                return _result(self._actor.run.remote(job, items), seconds)
+            except _LOST as loss:
                 logger.warning("A Ray actor was lost. Redoing its %d rows.", len(items))
-                with worker._replacing:
-                    if worker._actor is actor:
-                        ray.kill(actor)
-                        worker.start()
-        raise WorkerDiedError(f"{MOST_DEATHS} Ray actors died on the same rows.")
+                ray.kill(self._actor)
+                self.replacements += 1
+                self.start()
+                if taken:
+                    raise WorkerDiedError(
+                        f"A Ray actor was lost ({type(loss).__name__})."
+                    ) from None
+                return None
 
     def stop(self) -> None:
         ray.kill(self._actor)
 
-    def _ready_worker(self) -> RayWorker:
-        deadline = time.monotonic() + WAIT_SECONDS
-        while time.monotonic() < deadline:
-            for worker in (self, *self._peers):
-                if ray.wait([worker._warm], timeout=0.05)[0]:
-                    return worker
-        raise WorkerDiedError(f"The Ray cluster has had no working actor for {WAIT_SECONDS} s.")
-
 
 def ray_workers(
-    address: str, settings: Settings, devices: int | None, instances: int, decoder: bool | None
+    address: str, settings: Settings, devices: int | None, instances: int, duty: Duty
 ) -> list[RayWorker]:
     """`instances` for each GPU of the cluster, or for each node where CPUs are to do the work."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -112,7 +111,7 @@ def ray_workers(
         places, settings = [None] * gpus, replace(settings, device="cuda")
     workers: list[RayWorker] = []
     for node in [*places[:devices]] * instances:
-        workers.append(RayWorker(settings, node, bool(gpus) / instances, decoder, workers))
+        workers.append(RayWorker(settings, node, bool(gpus) / instances, duty, workers))
     return workers
 
 
@@ -120,11 +119,8 @@ def _live_nodes() -> list[str]:
     return [node["NodeID"] for node in ray.nodes() if node["Alive"]]
 
 
-def _result(reference: Any) -> Any:
-    try:
-        result = ray.get(reference)
-    except RayTaskError as error:
-        raise SpeechGrpoError(f"A Ray actor failed: {error}") from None
+def _result(reference: Any, seconds: float | None = None) -> Outcome:
+    result = ray.get(reference, timeout=seconds)
     if isinstance(result, SpeechGrpoError):
         raise result
     return result

@@ -1,4 +1,4 @@
-"""Starting PyTriton so that rollouts of different lengths share a batch."""
+"""The server: workers behind Triton's models."""
 
 from __future__ import annotations
 
@@ -6,26 +6,27 @@ import logging
 import os
 import signal
 import socket
-import sysconfig
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
-from unittest import mock
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from pytriton.model_config import DynamicBatcher, ModelConfig
-from pytriton.model_config.generator import ModelConfigGenerator
-from pytriton.triton import Triton, TritonConfig
+from pytriton.model_config import DynamicBatcher, ModelConfig, QueuePolicy
+from pytriton.triton import Triton
 
-from reward_server.catalog import codec_identity
+from reward_server.catalog import codec_identity, model_family
 from reward_server.devices import usable_devices
-from reward_server.errors import InputError
+from reward_server.errors import InputError, SpeechGrpoError
 from reward_server.extras import explain_missing
+from reward_server.serving.launch import free_ports
+from reward_server.serving.metrics import Metrics
 from reward_server.serving.models import Models
 from reward_server.serving.pool import WorkerPool, Working
-from reward_server.serving.worker import local_workers
-from reward_server.settings import Settings
-from reward_server.wire import REWARD_MODEL
+from reward_server.serving.requests import Model, Reply, Request, row_count
+from reward_server.serving.stages import stage_models
+from reward_server.serving.triton_setup import configured_triton
+from reward_server.serving.worker import Duty, local_workers
+from reward_server.settings import MINI_VOICES, Settings
+from reward_server.wire import MODEL_PARTS, REWARD_MODEL
 
 logger = logging.getLogger(__name__)
 
@@ -33,12 +34,7 @@ QUEUE_DELAY_MICROSECONDS = 10_000
 # Batches in flight for each model. A second lets other workers start while a small first batch
 # runs; each costs seconds of start-up.
 MOST_INSTANCES = 2
-SERVED = {
-    None: ("token2wav_asr", "sensevoice", REWARD_MODEL),
-    "token2wav_asr": ("token2wav_asr", REWARD_MODEL),
-    "sensevoice": ("sensevoice",),
-    REWARD_MODEL: (REWARD_MODEL,),
-}
+SCORING_MODELS = ("token2wav_asr", "sensevoice", REWARD_MODEL)
 
 
 @dataclass(frozen=True)
@@ -48,9 +44,12 @@ class ServerOptions:
     grpc_port: int
     metrics_port: int
     max_batch_size: int
+    max_queue: int
+    max_request_mib: int
+    worker_timeout: int | None
     number_of_devices: int | None
     number_of_instances_per_device: int
-    model_name: str | None
+    model_name: Sequence[str] | None
     ray_address: str | None
     verbose: bool
 
@@ -58,54 +57,103 @@ class ServerOptions:
 def serve(settings: Settings, options: ServerOptions) -> None:
     """Serve until SIGINT or SIGTERM. Nothing listens before the models are warm."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    decoder = options.model_name != "sensevoice"
-    if decoder:
+    names = _served_names(settings, options.model_name)
+    parts = {part for name in names for part in MODEL_PARTS[name]}
+    if REWARD_MODEL in names:
         settings.prompt_source()
+    elif not settings.prompts:  # stages bring their own prompts, and the self-test needs one
+        settings = replace(settings, prompts=MINI_VOICES, voices=1)
     _check_ports(options)
-    workers = _workers(settings, options, decoder)
-    with WorkerPool(workers) as pool:
-        models = Models(pool)
-        codec = codec_identity(settings.model, settings.hub) if decoder else ""
-        with _our_model_config(codec), _triton(options) as triton:
-            for name in SERVED[options.model_name]:
-                model = models.by_name[name]
-                triton.bind(
-                    model_name=name,
-                    infer_func=[model.infer] * min(len(workers), MOST_INSTANCES),
-                    inputs=model.inputs,
-                    outputs=model.outputs,
-                    config=ModelConfig(
-                        max_batch_size=options.max_batch_size,
-                        batcher=DynamicBatcher(
-                            max_queue_delay_microseconds=QUEUE_DELAY_MICROSECONDS
-                        ),
-                    ),
+    workers = _workers(settings, options, Duty(parts, options.worker_timeout))
+    metrics = Metrics(workers)
+    with WorkerPool(workers, metrics.record_usage) as pool:
+        models, parameters = Models(pool, metrics).by_name, {"codec": ""}
+        if parts != {"recogniser"}:
+            models |= stage_models(model_family(settings.model, settings.hub), pool)
+            parameters["codec"] = codec_identity(settings.model, settings.hub)
+        parameters["max_request_mib"] = str(options.max_request_mib)
+        _check_ports(options)  # loading may have taken minutes
+        ours = (options.http_port, options.grpc_port, options.metrics_port)
+        spare = next(port for port in free_ports(4) if port not in ours)
+        with (
+            metrics.served(options.host, options.metrics_port, spare),
+            configured_triton(
+                options.host, (*ours[:2], spare), parameters, options.verbose
+            ) as triton,
+        ):
+            for name in names:
+                _bind(
+                    triton, name, models[name], min(len(workers), MOST_INSTANCES), options, metrics
                 )
             triton.run()
             logger.info(
                 "Ready: %s on http://%s:%d (gRPC on %d), with %d worker(s).",
-                ", ".join(SERVED[options.model_name]),
-                *(options.host, options.http_port, options.grpc_port, len(workers)),
+                *(", ".join(names), options.host, *ours[:2], len(workers)),
             )
-            triton.serve(monitoring_period_s=1)
+            while triton.is_alive():
+                time.sleep(1)
+            raise SpeechGrpoError("Triton has stopped. The log above may say why.")
 
 
-def _workers(settings: Settings, options: ServerOptions, decoder: bool) -> Sequence[Working]:
+def _served_names(settings: Settings, asked: Sequence[str] | None) -> list[str]:
+    names: list[str] = []
+    for name in asked or SCORING_MODELS:
+        if name in SCORING_MODELS:
+            names += [name, REWARD_MODEL] if name == "token2wav_asr" and asked else [name]
+            continue
+        family = model_family(settings.model, settings.hub)
+        if name not in family.stages and not (name == "stages" and family.stages):
+            raise InputError(
+                f"{family.name} has no model {name}. Its models are: "
+                f"{', '.join((*SCORING_MODELS, *family.stages))}."
+            )
+        names += family.stages if name == "stages" else [name]
+    return list(dict.fromkeys(names))
+
+
+def _bind(
+    triton: Triton,
+    name: str,
+    model: Model,
+    instances: int,
+    options: ServerOptions,
+    metrics: Metrics,
+) -> None:
+    def infer(requests: Sequence[Request]) -> list[Reply]:
+        with metrics.batch(name, sum(map(row_count, requests))):
+            return model.infer(requests)
+
+    batcher = DynamicBatcher(
+        max_queue_delay_microseconds=QUEUE_DELAY_MICROSECONDS,
+        priority_levels=model.priority_levels,
+        default_priority_level=model.priority_levels,
+        default_queue_policy=QueuePolicy(max_queue_size=options.max_queue),
+    )
+    triton.bind(
+        model_name=name,
+        infer_func=[infer] * instances,
+        inputs=model.inputs,
+        outputs=model.outputs,
+        config=ModelConfig(max_batch_size=options.max_batch_size, batcher=batcher),
+    )
+
+
+def _workers(settings: Settings, options: ServerOptions, duty: Duty) -> Sequence[Working]:
     instances = options.number_of_instances_per_device
     if options.ray_address:
         with explain_missing("ray"):
             from reward_server.serving.ray_workers import ray_workers
         return ray_workers(
-            options.ray_address, settings, options.number_of_devices, instances, decoder
+            options.ray_address, settings, options.number_of_devices, instances, duty
         )
-    devices = usable_devices(settings, decoding=decoder)
+    devices = usable_devices(settings, decoding="decoder" in duty.parts)
     if (options.number_of_devices or 0) > len(devices):
         logger.warning(
             "--number-of-devices is %d, but there is only %s.",
             *(options.number_of_devices, ", ".join(devices)),
         )
     return local_workers(
-        settings, devices[: options.number_of_devices] * instances, decoder, options.verbose
+        settings, devices[: options.number_of_devices] * instances, duty, options.verbose
     )
 
 
@@ -123,38 +171,3 @@ def _check_ports(options: ServerOptions) -> None:
                 f"Cannot listen on {options.host}:{port}: {reason}. "
                 f"Choose another --{name}-port or --host."
             ) from error
-
-
-def _triton(options: ServerOptions) -> Triton:
-    # Triton's Python backend would otherwise load the system's libpython, not this one's.
-    libraries = (sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH"))
-    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
-    os.environ["PYTRITON_NO_TENSORSTORE"] = "1"  # with it, one empty rollout fails its batch
-    triton = Triton(
-        config=TritonConfig(
-            http_address=options.host,
-            http_port=options.http_port,
-            grpc_address=options.host,
-            grpc_port=options.grpc_port,
-            metrics_address=options.host,
-            metrics_port=options.metrics_port,
-        )
-    )
-    triton._triton_server_config["log_info"] = options.verbose  # TritonConfig has no such field
-    return triton
-
-
-@contextmanager
-def _our_model_config(codec: str) -> Iterator[None]:
-    """Triton merges only requests of one shape unless told, and PyTriton has no way to tell it."""
-    plain = ModelConfigGenerator.get_config
-
-    def ragged(generator: ModelConfigGenerator) -> dict[str, Any]:
-        config = plain(generator)
-        for tensor in config["input"]:
-            tensor["allow_ragged_batch"] = True
-        config.setdefault("parameters", {})["codec"] = {"string_value": codec}
-        return config
-
-    with mock.patch.object(ModelConfigGenerator, "get_config", ragged):
-        yield

@@ -8,36 +8,41 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
-from reward_server.errors import InputError, SpeechGrpoError
-from reward_server.extras import explain_missing
-from reward_server.files.audio import read_speech
+from reward_server.errors import SpeechGrpoError
 from reward_server.logs import configure_logging
-from reward_server.pipeline import Scorer
-from reward_server.records import Rollout, Score
+from reward_server.serving.jobs import Job, JobRunner, Outcome, WorkerDiedError, warm_up
 from reward_server.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-Job = Callable[[Scorer, Any], Any]
+TIMEOUT_SECONDS = 300
+SLOW_TIMEOUT_SECONDS = 86400  # for a released model on a CPU
+RELOAD_SECONDS, RELOADS = 1800, 3  # the first load has no limit, since it may download
 
 
-class WorkerDiedError(SpeechGrpoError):
-    pass
+@dataclass(frozen=True)
+class Duty:
+    parts: Collection[str] = ()  # to warm up
+    timeout: float | None = None  # for one job, after which the worker counts as hung
+
+    def seconds(self, settings: Settings) -> float:
+        slow = settings.device == "cpu" and not settings.preset.suits_cpu
+        return self.timeout or (SLOW_TIMEOUT_SECONDS if slow else TIMEOUT_SECONDS)
 
 
 class Worker:
-    def __init__(self, settings: Settings, *, threads: int, decoder: bool, verbose: bool) -> None:
-        self._settings, self._threads, self._verbose = settings, threads, verbose
-        self._decoder = decoder
+    def __init__(self, settings: Settings, duty: Duty, *, threads: int, verbose: bool) -> None:
+        self._settings, self._duty, self._threads, self._verbose = settings, duty, threads, verbose
         self._turn = threading.Lock()
+        self._warm = self._stopped = False
+        self.replacements = 0
 
     def start(self) -> None:
         """Begin loading. `wait` then returns when the models are warm."""
@@ -47,48 +52,91 @@ class Worker:
         self._process = context.Process(target=_work, args=arguments, daemon=True)
         self._process.start()
         theirs.close()
-        self._pipe.send((warm_up, self._decoder))
+        self._warm = False
+        with contextlib.suppress(OSError):  # `wait` tells of a death
+            self._pipe.send((warm_up, self._duty.parts))
 
-    def wait(self) -> Any:
+    def wait(self, seconds: float | None = None) -> None:
+        self._exchange(None, seconds)
+        self._warm = True
+        logger.info("Worker %d is ready on %s.", self._process.pid, self._settings.device)
+
+    def run(self, job: Job, items: Sequence[Any]) -> Outcome:
+        with self._turn:
+            self._be_ready()
+            try:
+                return self._exchange((job, items), self._duty.seconds(self._settings))
+            except WorkerDiedError as death:
+                self._replace(death)
+                raise
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._kill()
+
+    def _be_ready(self) -> None:
+        """A death while idle or loading is no row's doing."""
+        if self._warm and not self._process.is_alive():
+            self._replace(self._death())
+        for _ in range(RELOADS):
+            try:
+                return None if self._warm else self.wait(RELOAD_SECONDS)
+            except SpeechGrpoError as error:
+                self._replace(failure := error)
+        raise SpeechGrpoError(f"{RELOADS} new workers failed to load. {failure}")
+
+    def _replace(self, reason: SpeechGrpoError) -> None:
+        if self._stopped:
+            raise SpeechGrpoError("The server is stopping.")
+        logger.warning("%s Replacing it.", reason)
+        self._kill()
+        self._pipe.close()
+        self.replacements += 1
+        self.start()
+
+    def _exchange(self, message: Any, seconds: float | None) -> Outcome:
+        """A timer kills the process, which also ends a send that it has stopped reading."""
+        watchdog = threading.Timer(seconds or threading.TIMEOUT_MAX, self._process.kill)
+        watchdog.daemon = True
+        watchdog.start()
         try:
+            if message is not None:
+                self._pipe.send(message)
             result = self._pipe.recv()
         except (EOFError, OSError):
-            self.stop()
-            raise WorkerDiedError(
-                f"The worker on {self._settings.device} died, with exit code "
-                f"{self._process.exitcode}. The usual cause of -9 is lack of memory."
-            ) from None
+            self._process.join(5)  # so that its own exit code is the one told
+            hung = watchdog.finished.is_set()
+            raise (self._hang(seconds) if hung else self._death()) from None
+        finally:
+            watchdog.cancel()
         if isinstance(result, SpeechGrpoError):
             raise result
         return result
 
-    def run(self, job: Job, items: Sequence[Any]) -> list[Any]:
-        """If the process dies, a new one does the work. A second death is raised."""
-        with self._turn:
-            try:
-                return self._call(job, items)
-            except WorkerDiedError as death:
-                logger.warning("%s Replacing it.", death)
-            self.start()
-            self.wait()
-            return self._call(job, items)
+    def _death(self) -> WorkerDiedError:
+        code = self._process.exitcode
+        hint = " The usual cause is lack of memory." * (code == -signal.SIGKILL)
+        return WorkerDiedError(
+            f"The worker on {self._settings.device} died, with exit code {code}.{hint}"
+        )
 
-    def stop(self) -> None:
+    def _hang(self, seconds: float | None) -> WorkerDiedError:
+        return WorkerDiedError(
+            f"The worker on {self._settings.device} gave no answer in {seconds:g} s, the limit "
+            "that --worker-timeout sets."
+        )
+
+    def _kill(self) -> None:
         self._process.kill()  # it holds nothing to save, and may be minutes into loading
         self._process.join()
 
-    def _call(self, job: Job, items: Sequence[Any]) -> list[Any]:
-        with contextlib.suppress(OSError):  # `wait` tells of a death
-            self._pipe.send((job, items))
-        return self.wait()
-
 
 def local_workers(
-    settings: Settings, devices: Sequence[str], decoder: bool, verbose: bool
+    settings: Settings, devices: Sequence[str], duty: Duty, verbose: bool
 ) -> list[Worker]:
     threads = max(len(os.sched_getaffinity(0)) // len(devices), 1)
     return [
-        Worker(replace(settings, device=device), threads=threads, decoder=decoder, verbose=verbose)
+        Worker(replace(settings, device=device), duty, threads=threads, verbose=verbose)
         for device in devices
     ]
 
@@ -100,39 +148,7 @@ def _work(pipe: Connection, settings: Settings, threads: int, verbose: bool) -> 
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     configure_logging(verbose)
     tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed process leaks
-    scorer = None
+    runner = JobRunner(settings)
     with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
         while True:
-            job, argument = pipe.recv()
-            try:
-                with explain_missing("server"):
-                    scorer = scorer or Scorer(**asdict(settings))
-                    pipe.send(job(scorer, argument))
-            except SpeechGrpoError as error:
-                pipe.send(SpeechGrpoError(str(error)))
-
-
-def warm_up(scorer: Scorer, decoder: bool | None) -> None:
-    """None leaves every model to load when a row needs it."""
-    if decoder is not None:
-        scorer.warm_up(decoder=decoder)
-
-
-def score(scorer: Scorer, rollouts: Sequence[Rollout]) -> list[Score]:
-    logger.debug("Worker %d takes %d rollouts", os.getpid(), len(rollouts))
-    return scorer.score(rollouts)
-
-
-def transcribe(scorer: Scorer, clips: Sequence[np.ndarray]) -> list[str | Score]:
-    """A transcript for each clip, or a failed score that says why it has none."""
-    results: list[str | Score] = [Score.failed("error", "The recogniser failed.")] * len(clips)
-    usable = {}
-    for row, clip in enumerate(clips):
-        try:
-            usable[row] = read_speech(clip)
-        except InputError as error:
-            results[row] = Score.failed("error", str(error))
-    for row, text in zip(usable, scorer.transcribe(usable.values()), strict=True):
-        if text is not None:
-            results[row] = text
-    return results
+            pipe.send(runner.run(*pipe.recv()))

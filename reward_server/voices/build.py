@@ -8,16 +8,17 @@ import random
 from collections import Counter
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
-from reward_server.catalog import codec_folder
-from reward_server.codecs.cosyvoice.prompt_encoder import ENCODER_FILES, PromptEncoder
+from reward_server.codecs.prompt import PromptEncoder
 from reward_server.errors import InputError
 from reward_server.files.audio import Audio
 from reward_server.files.cache import cache_entry
+from reward_server.loading import load_encoder
 from reward_server.settings import Settings
 from reward_server.voices.bank import VERSION, Voice, VoiceBank
-from reward_server.voices.clip import Clip, Source
+from reward_server.voices.clip import Source
 from reward_server.voices.sources import open_source
 
 logger = logging.getLogger(__name__)
@@ -26,13 +27,9 @@ MIN_PROMPT_SECONDS = 0.5
 SILENT_RMS = 1e-4
 
 
-def settings_encoder(settings: Settings) -> PromptEncoder:
-    return PromptEncoder(codec_folder(settings.model, ENCODER_FILES, settings.hub))
-
-
-def settings_bank(settings: Settings) -> VoiceBank:
+def settings_bank(settings: Settings, device: torch.device | None = None) -> VoiceBank:
     source = settings.prompt_source()
-    return voice_bank(source, settings_encoder(settings), settings.voices, settings.seed)
+    return voice_bank(source, load_encoder(settings, device), settings.voices, settings.seed)
 
 
 def voice_bank(source_name: str, encoder: PromptEncoder, count: int, seed: int) -> VoiceBank:
@@ -73,7 +70,7 @@ def _encode(source: Source, encoder: PromptEncoder, count: int, seed: int) -> Vo
         for index in order:
             clip = source.clips[index]
             try:
-                audio = _usable_audio(clip)
+                audio = usable_prompt(clip.read())
             except InputError as reason:
                 logger.debug("Skipping the prompt %s: %s", clip.name, reason)
                 skipped[str(reason)] += 1
@@ -86,8 +83,8 @@ def _encode(source: Source, encoder: PromptEncoder, count: int, seed: int) -> Vo
     return VoiceBank(list(voices.values()), encoder.fingerprint, dict(skipped))
 
 
-def _usable_audio(clip: Clip) -> Audio:
-    audio = clip.read()
+def usable_prompt(audio: Audio) -> Audio:
+    """Raises with the reason alone; the caller knows what to call the clip."""
     if audio.seconds < MIN_PROMPT_SECONDS:
         raise InputError(f"it is shorter than {MIN_PROMPT_SECONDS} s")
     if audio.samples.std() < SILENT_RMS:

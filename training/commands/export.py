@@ -1,4 +1,4 @@
-"""Write a trained policy as a folder that stock CosyVoice loads."""
+"""Write a trained policy as a folder that stock CosyVoice or Spark-TTS loads."""
 
 from __future__ import annotations
 
@@ -23,13 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     refuse_existing(args.output)
-    source = args.source / "policy" if (args.source / "run.json").exists() else args.source
-    if not (source / "config.json").is_file():
+    if not any((args.source / name).is_file() for name in ("config.json", "run.json")):
         raise InputError(
-            f"{source} has no config.json. Give a policy's folder or a finished run's."
+            f"{args.source} has no config.json. Give a policy's folder or a finished run's."
         )
     from training.policy.folders import read_policy
 
     hub = args.hub or "auto"
-    read_policy(str(source), hub).export(args.output, args.model, hub)
+    read_policy(str(args.source), hub).export(args.output, args.model, hub)
     print(f"Wrote {args.output}.")

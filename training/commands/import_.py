@@ -1,4 +1,4 @@
-"""Write a released CosyVoice2's policy as a Hugging Face folder."""
+"""Write a released model's policy as a Hugging Face folder."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="mini, cosyvoice2, a hub id, a folder as released, or one from upstream's converter",
+        help="a model's name, hub id or folder, a .pt in it, or upstream's converted folder",
     )
     parser.add_argument("--output", type=Path, required=True, metavar="DIR")
     add_scorer_flags(parser, ["hub"])

@@ -14,7 +14,9 @@ EXTRA = "train"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recipe", metavar="RECIPE", help="a TOML file, or mini or cosyvoice2")
+    parser.add_argument(
+        "recipe", metavar="RECIPE", help="a TOML file, or mini, cosyvoice2, cosyvoice3 or spark"
+    )
     parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="the run folder")
     parser.add_argument(
         "--set",

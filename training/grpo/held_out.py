@@ -21,7 +21,7 @@ from training.grpo.recipe import Recipe
 from training.grpo.reward_source import RewardSource
 from training.grpo.run_folder import RunFolder
 from training.grpo.trainer import SpeechTrainer
-from training.policy.sampling import Task, sample_rollouts
+from training.policy.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -60,13 +60,11 @@ class HeldOut:
     def score(self, trainer: SpeechTrainer, step: int) -> tuple[float, list[dict]]:
         """The mean reward, and the rows for `file(step)`."""
         logger.info("Scoring %d held-out texts at step %d.", len(self._tasks), step)
-        sampling = self._recipe.sampling.model_dump(include={"temperature", "top_p", "top_k"})
-        sampling["max_new_tokens"] = self._recipe.sampling.max_tokens
-        # Training wraps the model's forward in autocast, so step 0 is given the same.
-        with trainer.accelerator.autocast():
-            rollouts = sample_rollouts(
-                trainer.model, trainer.processing_class, self._tasks, self._recipe.seed, **sampling
-            )
+        prompts = trainer.dialect.tokenizer([task["prompt"] for task in self._tasks]).input_ids
+        rollouts = [
+            trainer.dialect.rollout(task["text"], ids, voice=task["voice"])
+            for task, ids in zip(self._tasks, trainer.generate(prompts), strict=True)
+        ]
         scores = self._source.score(rollouts)
         for name in ("reward", "error_rate"):
             self._board.add_scalar(f"held_out/{name}", mean_of(scores, name), step)

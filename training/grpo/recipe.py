@@ -33,6 +33,7 @@ class Data(Section):
     held_out_texts: Count = 200
     max_characters: Count = MAX_CHARACTERS
     zero_shot: bool = False  # the policy continues a prompt's speech, as it does when cloning
+    create_voices: bool = False  # Spark-TTS makes one up in a drawn style, in place of cloning
 
 
 class Reward(Section):
@@ -59,6 +60,7 @@ class Sampling(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.95
     top_k: Annotated[int, Field(ge=0)] = 25
     max_tokens: Count = 512
+    transformers: bool = False  # generate with its `generate`, in place of our own generator
     vllm: bool = False
     vllm_url: str | None = None  # of `trl vllm-serve`; without it, vLLM shares the trainer's GPUs
 
@@ -112,6 +114,8 @@ def load_recipe(name: str, changes: Sequence[str] = ()) -> Recipe:
     scorer = Settings(**recipe.scorer_options())
     if recipe.data.train is None:
         raise InputError("The recipe has no texts to train on. Add --set data.train=FILE.")
+    if recipe.data.zero_shot and recipe.data.create_voices:
+        raise InputError("data.zero_shot and data.create_voices exclude each other.")
     if recipe.reward.url is None or recipe.data.zero_shot:
         scorer.prompt_source(setting="--set reward.prompts=")
     if recipe.reward.url is None:

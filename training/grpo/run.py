@@ -28,8 +28,10 @@ from training.grpo.recipe import Recipe
 from training.grpo.reward_source import reward_source
 from training.grpo.run_folder import RunFolder
 from training.grpo.trainer import SpeechTrainer, trainer_config
-from training.policy.folders import Policy, read_policy
-from training.policy.sampling import task_for
+from training.policy.dialect import Dialect
+from training.policy.folders import read_policy
+from training.policy.policy import Policy, read_dialect
+from training.policy.tasks import task_for
 
 logger = logging.getLogger(__name__)
 
@@ -41,14 +43,19 @@ def train(recipe: Recipe, split: Split, folder: RunFolder) -> None:
     processes = PartialState()
     with reward_source(recipe, folder) as source:
         with processes.main_process_first():
-            voices = _zero_shot_voices(recipe)
             if not folder.initial_policy.exists():
-                read_policy(recipe.policy or recipe.model, recipe.hub).save(folder.initial_policy)
+                policy = read_policy(recipe.policy or recipe.model, recipe.hub)
+                policy.check_fits(recipe.model, recipe.hub)
+                policy.save(folder.initial_policy)
+                del policy
+            dialect = read_dialect(folder.initial_policy)
+            voices = _prompted_voices(recipe, dialect)
+        modes = {"zero_shot": recipe.data.zero_shot, "create": recipe.data.create_voices}
         train_tasks, held_out_tasks = (
-            [task_for(text, voices, recipe.seed) for text in texts]
+            [task_for(dialect, text, voices, recipe.seed, **modes) for text in texts]
             for texts in (split.train, split.held_out)
         )
-        trainer = SpeechTrainer(recipe, config, folder, train_tasks, source.score)
+        trainer = SpeechTrainer(recipe, config, folder, dialect, train_tasks, source.score)
         if not folder.is_main:
             _take_steps(trainer, _Keeper(trainer, folder, None), folder)
             return
@@ -63,10 +70,12 @@ def train(recipe: Recipe, split: Split, folder: RunFolder) -> None:
     _finish(recipe, keeper.policy(), held_out, folder)
 
 
-def _zero_shot_voices(recipe: Recipe) -> Sequence[Voice]:
-    if not recipe.data.zero_shot:
+def _prompted_voices(recipe: Recipe, dialect: Dialect) -> Sequence[Voice]:
+    data, settings = recipe.data, Settings(**recipe.scorer_options())
+    if data.create_voices or not (data.zero_shot or dialect.names_voice):
         return ()
-    voices = [v for v in settings_bank(Settings(**recipe.scorer_options())).voices if v.text]
+    settings.prompt_source(setting="--set reward.prompts=")
+    voices = [voice for voice in settings_bank(settings).voices if voice.text or not data.zero_shot]
     if not voices:
         raise InputError(
             "data.zero_shot needs prompts with transcripts, but reward.prompts has none."

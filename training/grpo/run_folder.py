@@ -25,6 +25,7 @@ _MAY_CHANGE = {
     *("hub", "device", "export", "grpo.steps", "grpo.micro_batch", "grpo.checkpoint_every"),
     *("reward.url", "reward.mode", "reward.timeout", "reward.patience", "reward.device"),
     *("reward.backend", "data.train", "data.held_out", "sampling.vllm_url"),
+    "sampling.transformers",
 }
 
 

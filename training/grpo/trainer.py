@@ -6,26 +6,29 @@ import os
 import random
 import time
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoTokenizer, PrinterCallback
+from transformers import AutoModelForCausalLM, PrinterCallback
 from trl import GRPOConfig, GRPOTrainer
 
+import training.policy.model  # noqa: F401 (registers the class)
 from reward_server.errors import InputError
 from reward_server.extras import explain_missing
 from reward_server.records import Scoring
-from reward_server.tokens import COSYVOICE2
 from training.grpo.recipe import Recipe
 from training.grpo.resampling import flat_groups, refill
 from training.grpo.reward_function import SpeechReward
 from training.grpo.run_folder import RunFolder
-from training.policy.model import SpeechQwen2ForCausalLM
-from training.policy.sampling import Task
-from training.policy.tokenizer import first_speech_id
+from training.policy.dialect import Dialect, Sampling
+from training.policy.tasks import Task
+from training.synthesis.generator import Generation, Generator
 
 DAPO_CLIP_HIGH, DAPO_REFILLS = 0.28, 2
+# The generator's cache has room for so many beside each rollout, and for one very long prompt.
+USUAL_PROMPT_TOKENS, LONGEST_PROMPT_TOKENS = 256, 8192
 # transformers 5.23 renamed it.
 _NO_RECOMPUTING: dict[str, Any] = {
     "activation_checkpointing"
@@ -79,24 +82,25 @@ def trainer_config(recipe: Recipe, folder: RunFolder) -> GRPOConfig:
 
 
 class SpeechTrainer(GRPOTrainer):
-    """Adds time by stage, and dynamic sampling."""
+    """Adds our own generator, time by stage, and dynamic sampling."""
 
     model: Any
+    _draws: int
 
     def __init__(
         self,
         recipe: Recipe,
         config: GRPOConfig,
         folder: RunFolder,
+        dialect: Dialect,
         tasks: Sequence[Task],
         score: Scoring,
     ) -> None:
-        self._recipe, self._tasks = recipe, tasks
+        self._recipe, self._tasks, self.dialect = recipe, tasks, dialect
+        tokenizer = dialect.tokenizer
         # The trainer makes its tokenizer's end token the model's, so it has to be the stop.
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder.initial_policy, padding_side="left", eos_token=COSYVOICE2.stops[0]
-        )
-        self._reward = SpeechReward(score, first_speech_id(tokenizer))
+        tokenizer.padding_side, tokenizer.eos_token = "left", dialect.vocabulary.stops[0]
+        self._reward = SpeechReward(score, dialect)
         lora = None
         if rank := recipe.grpo.lora_rank:
             from peft import LoraConfig
@@ -105,9 +109,7 @@ class SpeechTrainer(GRPOTrainer):
                 r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
             )
         super().__init__(
-            model=SpeechQwen2ForCausalLM.from_pretrained(
-                folder.initial_policy, dtype=torch.float32
-            ),
+            model=AutoModelForCausalLM.from_pretrained(folder.initial_policy, dtype=torch.float32),
             reward_funcs=self._reward,
             args=config,
             train_dataset=Dataset.from_list([dict(task) for task in tasks]),
@@ -116,8 +118,37 @@ class SpeechTrainer(GRPOTrainer):
         )
         self.remove_callback(PrinterCallback)
 
+    @cached_property
+    def _generator(self) -> Generator:
+        grpo, sampling = self._recipe.grpo, self._recipe.sampling
+        rollouts = grpo.texts_per_step * grpo.rollouts_per_text // self.accelerator.num_processes
+        return Generator(
+            self.model,
+            self.dialect,
+            Sampling(sampling.temperature, sampling.top_p, sampling.top_k),
+            self.args.device,
+            half=self.args.bf16,
+            cache_tokens=LONGEST_PROMPT_TOKENS
+            + rollouts * (USUAL_PROMPT_TOKENS + sampling.max_tokens),
+        )
+
+    def generate(self, prompts: Sequence[Sequence[int]], *draw: int) -> list[list[int]]:
+        """With the weights as they stand. Equal `draw`s meet the same random numbers."""
+        self._generator.backbone.refresh(self.model)
+        most, seed = self._recipe.sampling.max_tokens, self._recipe.seed
+        return self._generator.run(
+            [Generation(prompt, (seed, row, *draw), most) for row, prompt in enumerate(prompts)]
+        )
+
+    def _generate_single_turn(self, prompt_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._recipe.sampling.vllm or self._recipe.sampling.transformers:
+            return super()._generate_single_turn(prompt_ids, *args, **kwargs)
+        self._draws += 1  # of this step; 0 is the held-out texts'
+        step = self._draws, self.state.global_step, self.args.process_index
+        return self.generate(prompt_ids, *step), None, None
+
     def _generate_and_score_completions(self, inputs: Any) -> Any:
-        self._started, self._reward.seconds = time.monotonic(), 0.0
+        self._started, self._reward.seconds, self._draws = time.monotonic(), 0.0, 0
         batch = super()._generate_and_score_completions(inputs)
         size, gather = self._recipe.grpo.rollouts_per_text, self.accelerator.gather
         for attempt in range(DAPO_REFILLS if self._recipe.grpo.algorithm == "dapo" else 0):

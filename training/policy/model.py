@@ -1,7 +1,8 @@
 """Qwen2 with the biased output head that CosyVoice2 was trained with.
 
-The stock class has no place for the bias and discards it. Importing this module registers
-the class with transformers.
+The stock class has no place for the bias and discards it. The bias also masks the text rows,
+which is all that it does for CosyVoice3. Importing this module registers the class with
+transformers.
 """
 
 from __future__ import annotations
@@ -41,6 +42,12 @@ class SpeechQwen2ForCausalLM(Qwen2ForCausalLM):
         super().__init__(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size)
         self.post_init()
+
+    def train(self, mode: bool = True) -> SpeechQwen2ForCausalLM:
+        """CosyVoice3 has no bias to export a learnt one to. Loading undoes a freeze in __init__."""
+        if getattr(self.config, "mask_only_bias", False):
+            self.lm_head.bias.requires_grad_(False)
+        return super().train(mode)
 
 
 AutoConfig.register(SpeechQwen2Config.model_type, SpeechQwen2Config, exist_ok=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,41 +12,58 @@ from transformers import GenerationConfig, Qwen2Config, Qwen2Model
 
 from reward_server.errors import InputError
 from reward_server.files.checkpoints import check_tensors
-from reward_server.tokens import COSYVOICE2
+from training.policy.dialect import CosyVoice2, CosyVoice3
 from training.policy.model import MASKED, SpeechQwen2Config, SpeechQwen2ForCausalLM
 
-SPEECH_ROWS = COSYVOICE2.stop_ids.stop
+CODES = CosyVoice2.family.vocabulary.codes
 ROW_MULTIPLE = 128
 TEXT_TABLE = "llm.model.model.embed_tokens.weight"
 _NATIVE = "llm.model."
 _TEXT_HEAD = "llm.model.lm_head.weight"  # never used, and tied to the table in a released model
 
 
+class Layout(NamedTuple):
+    rows: int  # of the speech table and of the head
+    markers: int  # rows of `llm_embedding`, which follow them
+    biased: bool
+
+
+LAYOUTS = {
+    "cosyvoice2": Layout(CosyVoice2.head_rows, markers=2, biased=True),
+    "cosyvoice3": Layout(CosyVoice3.head_rows, markers=0, biased=False),
+}
+
+
 def from_native(
-    native: Mapping[str, Tensor], backbone: Qwen2Config, first: int, source: str | Path
+    native: Mapping[str, Tensor],
+    backbone: Qwen2Config,
+    first: int,
+    layout: Layout,
+    source: str | Path,
 ) -> SpeechQwen2ForCausalLM:
     """In fp32. `first` is the id of speech code 0. Text tokens can be read but never written."""
-    check_tensors(native, expected_tensors(backbone), source)
+    check_tensors(native, expected_tensors(backbone, layout), source)
     if first > backbone.vocab_size:
         raise InputError(
             f"{source} has {backbone.vocab_size} text rows, but its tokenizer {first}."
         )
     rows = [native[TEXT_TABLE][:first], native["speech_embedding.weight"]]
-    table = torch.cat([*rows, native["llm_embedding.weight"]]).float()
+    table = torch.cat([*rows, native.get("llm_embedding.weight", rows[0][:0])]).float()
     table = torch.cat([table, table.new_zeros(-len(table) % ROW_MULTIPLE, table.shape[1])])
     weight, bias = torch.zeros_like(table), torch.full((len(table),), MASKED)
-    weight[first : first + SPEECH_ROWS] = native["llm_decoder.weight"]
-    bias[first : first + SPEECH_ROWS] = native["llm_decoder.bias"]
+    weight[first : first + layout.rows] = native["llm_decoder.weight"]
+    bias[first : first + layout.rows] = native.get("llm_decoder.bias", 0.0)
     state = {
         key.removeprefix(_NATIVE): tensor.float()
         for key, tensor in native.items()
         if key.startswith(_NATIVE)
     } | {"model.embed_tokens.weight": table, "lm_head.weight": weight, "lm_head.bias": bias}
 
-    stops = [first + stop for stop in COSYVOICE2.stop_ids]
+    stops = list(range(first + CODES, first + layout.rows))  # as CosyVoice's own code stops
     settings = {k: v for k, v in backbone.to_dict().items() if k not in ("model_type", "dtype")}
     settings |= {"vocab_size": len(table), "tie_word_embeddings": False}
-    settings |= {"bos_token_id": None, "eos_token_id": stops[0]}
+    settings |= {"bos_token_id": None, "eos_token_id": stops[0 if layout.markers else 1]}
+    settings["mask_only_bias"] = not layout.biased
     model = SpeechQwen2ForCausalLM.from_pretrained(
         None, config=SpeechQwen2Config(**settings), state_dict=state, dtype=torch.float32
     )
@@ -64,35 +82,40 @@ def leftovers(native: Mapping[str, Tensor], first: int) -> dict[str, Tensor]:
 
 
 def to_native(
-    state: Mapping[str, Tensor], first: int, kept: Mapping[str, Tensor]
+    state: Mapping[str, Tensor], first: int, layout: Layout, kept: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """In the dtype that it came in, unless that would round away some training."""
     table, covered, end = (
         state["model.embed_tokens.weight"],
         kept["covered_rows"],
-        first + SPEECH_ROWS,
+        first + layout.rows,
     )
     native = {_NATIVE + key: t for key, t in state.items() if key.startswith("model.")} | {
         TEXT_TABLE: torch.cat([table[:first].cpu(), covered]),
         "speech_embedding.weight": table[first:end],
-        "llm_embedding.weight": table[end : end + len(COSYVOICE2.markers)],
         "llm_decoder.weight": state["lm_head.weight"][first:end],
-        "llm_decoder.bias": state["lm_head.bias"][first:end],
     }
-    exact = all(torch.equal(t.to(covered.dtype).to(t.dtype), t) for t in native.values())
-    dtype = covered.dtype if exact else torch.float32
-    native = {key: tensor.to("cpu", dtype, copy=True) for key, tensor in native.items()}
+    if layout.markers:
+        native["llm_embedding.weight"] = table[end : end + layout.markers]
+    if layout.biased:
+        native["llm_decoder.bias"] = state["lm_head.bias"][first:end]
+    native = losslessly_in(covered.dtype, native)
     return native | {_TEXT_HEAD: kept.get("text_head", native[TEXT_TABLE])}
 
 
-def expected_tensors(backbone: Qwen2Config) -> dict[str, Tensor]:
+def losslessly_in(dtype: torch.dtype, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies in the dtype that they came in, unless that would round away some training."""
+    exact = all(torch.equal(t.to(dtype).to(t.dtype), t) for t in state.values())
+    return {k: t.to("cpu", dtype if exact else torch.float32, copy=True) for k, t in state.items()}
+
+
+def expected_tensors(backbone: Qwen2Config, layout: Layout) -> dict[str, Tensor]:
     with torch.device("meta"):
         state = {f"{_NATIVE}model.{key}": t for key, t in Qwen2Model(backbone).state_dict().items()}
-        speech = torch.empty(SPEECH_ROWS, backbone.hidden_size)
-    return state | {
-        _TEXT_HEAD: state[TEXT_TABLE],
-        "llm_embedding.weight": speech[: len(COSYVOICE2.markers)],
-        "speech_embedding.weight": speech,
-        "llm_decoder.weight": speech,
-        "llm_decoder.bias": speech[:, 0],
-    }
+        speech = torch.empty(layout.rows, backbone.hidden_size)
+    state[_TEXT_HEAD] = state[TEXT_TABLE]
+    state["speech_embedding.weight"] = state["llm_decoder.weight"] = speech
+    if layout.markers:
+        state["llm_embedding.weight"] = speech[: layout.markers]
+    if layout.biased:
+        state["llm_decoder.bias"] = speech[:, 0]
+    return state

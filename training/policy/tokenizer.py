@@ -1,4 +1,4 @@
-"""The policy's tokenizer: Qwen's text tokens, CosyVoice2's tags, then the speech tokens."""
+"""A CosyVoice policy's tokenizer: Qwen's text tokens, the tags, then the speech tokens."""
 
 from __future__ import annotations
 
@@ -9,27 +9,48 @@ from transformers import Qwen2Tokenizer
 
 from reward_server.errors import InputError
 from reward_server.rewards.tags import CONTROL_TAGS, END_OF_INSTRUCTION
-from reward_server.tokens import COSYVOICE2, END_OF_TEXT
+from reward_server.tokens import COSYVOICE3, END_OF_TEXT, START, TASK, Vocabulary
 
-START, TASK = COSYVOICE2.markers
-CHAT_TEMPLATE = (
-    "{%- for turn in messages -%}"
-    "{%- if turn.role == 'user' -%}" + START + "{{ turn.content }}" + TASK +
-    "{%- elif turn.role == 'assistant' -%}{{ turn.content }}"
-    "{%- endif -%}"
-    "{%- endfor -%}"
-)  # fmt: skip
+SYSTEM_PROMPT = "You are a helpful assistant."  # CosyVoice3's
 
-
-def prompt_for(text: str) -> str:
-    return f"{START}{text}{TASK}"
-
-
-def first_speech_id(tokenizer: Any) -> int:
-    return int(tokenizer.convert_tokens_to_ids(COSYVOICE2.spellings[0]))
+# CosyVoice3 spells readings in ARPAbet and in pinyin. Each set is numbered in sorted order.
+_VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"
+_CONSONANTS = "B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH"
+_INITIALS = "b p m f d t n l g k h j q x zh ch sh r z c s y w"
+_TONELESS = "a ai an ang ao e ei en eng i ian in ing iu o ong ou u uang ue un uo"
+_IN_EVERY_TONE = (
+    "à ài àn àng ào è èi èn èng ì ìn ìng ò òng òu ù ùn ià iàn iàng iào iè iòng iù "
+    "uà uài uàn uàng uè uì uò"
+)
+_IN_SOME_TONES = "ér ěr èr ǘ ǚ ǜ vè"
+_WITH_GRAVE = "àèìòù"
 
 
-def speech_tokenizer(backbone: Path) -> Any:
+def _reading_tags() -> list[str]:
+    stressed = (vowel + stress for vowel in _VOWELS.split() for stress in ("", "0", "1", "2"))
+    toned = (
+        _IN_EVERY_TONE.translate(str.maketrans(_WITH_GRAVE, vowels))
+        for vowels in ("āēīōū", "áéíóú", "ǎěǐǒǔ", _WITH_GRAVE)
+    )
+    pinyin = " ".join([_INITIALS, _TONELESS, _IN_SOME_TONES, *toned]).split()
+    return [f"[{name}]" for name in sorted([*stressed, *_CONSONANTS.split(), *pinyin])]
+
+
+def chat_template(vocabulary: Vocabulary) -> str:
+    opening = SYSTEM_PROMPT + END_OF_INSTRUCTION
+    absent = f"'{END_OF_INSTRUCTION}' not in turn.content"
+    unless_given = "{%- if " + absent + " -%}" + opening + "{%- endif -%}"
+    return (
+        "{%- for turn in messages -%}"
+        "{%- if turn.role == 'user' -%}" + START + unless_given * (vocabulary is COSYVOICE3) +
+        "{{ turn.content }}" + TASK +
+        "{%- elif turn.role == 'assistant' -%}{{ turn.content }}"
+        "{%- endif -%}"
+        "{%- endfor -%}"
+    )  # fmt: skip
+
+
+def speech_tokenizer(backbone: Path, vocabulary: Vocabulary) -> Any:
     """The order in which tokens are added gives them upstream's ids."""
     if not any((backbone / name).is_file() for name in ("vocab.json", "tokenizer.json")):
         raise InputError(f"{backbone} has no vocab.json. Download the model's whole folder.")
@@ -37,7 +58,9 @@ def speech_tokenizer(backbone: Path) -> Any:
         backbone, eos_token=END_OF_TEXT, pad_token=END_OF_TEXT
     )
     tags = ["<|im_start|>", "<|im_end|>", END_OF_INSTRUCTION, *CONTROL_TAGS]
+    if vocabulary is COSYVOICE3:
+        tags += ["<|endofsystem|>", *_reading_tags()]
     tokenizer.add_tokens(tags, special_tokens=True)
-    tokenizer.add_tokens(COSYVOICE2.spellings)  # not special, or verl would drop them on decoding
-    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.add_tokens(vocabulary.spellings)  # not special, or verl would drop them on decoding
+    tokenizer.chat_template = chat_template(vocabulary)
     return tokenizer

@@ -1,1 +1,1 @@
-"""CosyVoice2: a flow-matching model from tokens to mel, and the HiFT vocoder."""
+"""CosyVoice2 and CosyVoice3: a flow-matching model from tokens to mel, and the HiFT vocoder."""

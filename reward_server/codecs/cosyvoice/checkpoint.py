@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
+from reward_server.codecs.cosyvoice.config import UnetFlowConfig
 from reward_server.codecs.cosyvoice.flow import Flow
 from reward_server.codecs.cosyvoice.hift import Hift
-from reward_server.files.checkpoints import check_tensors, read_checkpoint
+from reward_server.codecs.renaming import Names, Renames, load_renamed, renamed, under_names
+from reward_server.files.checkpoints import read_checkpoint
 
-Renames = tuple[tuple[str, str], ...]
+ROTARY_RATES = "decoder.estimator.rotary_embed.inv_freq"  # stored, but fixed by the head's width
 
-# (our name, the released name), applied in order. `{}` stands for q, k and v, which we fuse.
 _ENCODER: Renames = (
     (r"^codebook\.", "input_embedding."),
     (r"^to_mel\.", "encoder_proj."),
@@ -25,8 +24,8 @@ _ENCODER: Renames = (
     (r"_embed\.norm\.", "_embed.out.1."),
     (r"\.token_embed\.", ".embed."),
     (r"\.frame_embed\.", ".up_embed."),
-    (r"\.look_ahead\.", ".pre_lookahead_layer.conv1."),
-    (r"\.look_back\.", ".pre_lookahead_layer.conv2."),
+    (r"\.look\.ahead\.", ".pre_lookahead_layer.conv1."),
+    (r"\.look\.back\.", ".pre_lookahead_layer.conv2."),
     (r"\.smooth\.", ".up_layer.conv."),
     (r"\.token_blocks\.", ".encoders."),
     (r"\.frame_blocks\.", ".up_encoders."),
@@ -64,6 +63,25 @@ _ESTIMATOR: Renames = (
     (r"\.expand\.", ".ff.net.0.proj."),
     (r"\.contract\.", ".ff.net.2."),
 )
+_DIT_FLOW: Renames = (
+    (r"^codebook\.", "input_embedding."),
+    (r"^speaker\.", "spk_embed_affine_layer."),
+    (r"^encoder\.look\.ahead\.", "pre_lookahead_layer.conv1."),
+    (r"^encoder\.look\.back\.", "pre_lookahead_layer.conv2."),
+    (r"^time\.first\.", "estimator.time_embed.time_mlp.0."),
+    (r"^time\.second\.", "estimator.time_embed.time_mlp.2."),
+    (r"^time\.blocks\.(\d+)\.", r"estimator.blocks.\1.attn_norm.linear."),
+    (r"^time\.final\.", "estimator.norm_out.linear."),
+    (r"^estimator\.", "decoder.estimator."),
+    (r"\.embed\.", ".input_embed.proj."),
+    (r"\.position(\d)\.", r".input_embed.conv_pos_embed.conv\1.0."),
+    (r"\.blocks\.", ".transformer_blocks."),
+    (r"\.qkv\.", ".attn.to_{}."),
+    (r"\.project\.", ".attn.to_out.0."),
+    (r"\.expand\.", ".ff.ff.0.0."),
+    (r"\.contract\.", ".ff.ff.2."),
+    (r"\.out\.", ".proj_out."),
+)
 _HIFT: Renames = (
     (r"^filter\.", ""),
     (r"stacks\.(\d+)\.(\d+)\.conv(\d)\.", r"resblocks.\1.convs\3.\2."),
@@ -74,57 +92,32 @@ _HIFT: Renames = (
 )
 
 
-def released_names(model: Flow | Hift) -> dict[str, list[str]]:
-    """For each of our tensors, the checkpoint keys that are joined along axis 0 to make it."""
-    names = {}
-    for ours in model.state_dict():
-        name, renames = ours, _HIFT
-        if isinstance(model, Flow):
-            renames = _ESTIMATOR if ours.startswith(("estimator.", "time.")) else _ENCODER
-            middle = (f"middle.{i}" for i in range(model.config.middle_stages))
-            for index, stage in enumerate(("first", *middle, "last")):
-                name = name.replace(f"time.stages.{index}.", f"estimator.{stage}.time.")
-        for pattern, replacement in renames:
-            name = re.sub(pattern, replacement, name)
-        names[ours] = [name.format(part) for part in "qkv"] if "{}" in name else [name]
-    return names
+def _names(model: Flow | Hift) -> Names:
+    if not isinstance(model.config, UnetFlowConfig):
+        renames = _HIFT if isinstance(model, Hift) else _DIT_FLOW
+        return {ours: renamed(ours, renames) for ours in model.state_dict()}
+    middle = (f"middle.{i}" for i in range(model.config.middle_stages))
+    stages: Renames = tuple(
+        (rf"^time\.stages\.{index}\.", f"estimator.{stage}.time.")
+        for index, stage in enumerate(("first", *middle, "last"))
+    )
+    return {
+        ours: renamed(
+            ours, stages + _ESTIMATOR if ours.startswith(("estimator.", "time.")) else _ENCODER
+        )
+        for ours in model.state_dict()
+    }
 
 
 def released_state(model: Flow | Hift) -> dict[str, Tensor]:
     """The model's tensors under their released names, with weight norm folded."""
-    state = model.state_dict()
-    return {
-        name: part
-        for ours, names in released_names(model).items()
-        for name, part in zip(names, state[ours].chunk(len(names)), strict=True)
-    }
+    return under_names(model, _names(model))
 
 
 def load_state(model: Flow | Hift, state: Mapping[str, Tensor], source: str | Path) -> None:
-    folded = _fold_weight_norm({key.removeprefix("generator."): t for key, t in state.items()})
-    check_tensors(folded, released_state(model), source)
-    model.load_state_dict(
-        {
-            ours: torch.cat([folded[name] for name in names])
-            for ours, names in released_names(model).items()
-        }
-    )
+    kept = {key.removeprefix("generator."): t for key, t in state.items() if key != ROTARY_RATES}
+    load_renamed(model, _names(model), kept, source)
 
 
 def load_checkpoint(model: Flow | Hift, path: Path) -> None:
     load_state(model, read_checkpoint(path), path)
-
-
-def _fold_weight_norm(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    for gain_suffix, direction_suffix in (
-        ("weight_g", "weight_v"),
-        ("parametrizations.weight.original0", "parametrizations.weight.original1"),
-    ):
-        for layer in [key.removesuffix(gain_suffix) for key in state if key.endswith(gain_suffix)]:
-            if layer + direction_suffix in state:
-                gain = state.pop(layer + gain_suffix).float()
-                direction = state.pop(layer + direction_suffix).float()
-                state[layer + "weight"] = (
-                    gain * direction / direction.norm(dim=(1, 2), keepdim=True)
-                )
-    return state

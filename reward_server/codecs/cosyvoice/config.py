@@ -1,4 +1,4 @@
-"""The hyper-parameters of a CosyVoice2 folder. The defaults are those of the released model."""
+"""The hyper-parameters of a CosyVoice folder. The defaults are those of the released models."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 from reward_server.errors import InputError
 from reward_server.files.tagged_yaml import read_tagged_yaml
 
-CONFIG_FILE = "cosyvoice2.yaml"
 SAMPLE_RATE = 24000
 MEL_BINS = 80
 FRAMES_PER_TOKEN = 2
@@ -23,7 +22,16 @@ class FlowConfig:
     codes: int = 6561
     speaker_width: int = 192
     lookahead: int = 3
+    chunk: int = 25  # tokens that attend to each other when streaming
     encoder_width: int = 512
+    steps: int = 10
+    guidance: float = 0.7
+
+
+@dataclass(frozen=True)
+class UnetFlowConfig(FlowConfig):
+    """CosyVoice2's."""
+
     encoder_heads: int = 8
     encoder_hidden: int = 2048
     token_blocks: int = 6
@@ -33,8 +41,19 @@ class FlowConfig:
     estimator_head_width: int = 64
     blocks_per_stage: int = 4
     middle_stages: int = 12
-    steps: int = 10
-    guidance: float = 0.7
+
+
+@dataclass(frozen=True)
+class DitFlowConfig(FlowConfig):
+    """CosyVoice3's."""
+
+    encoder_width: int = MEL_BINS
+    lookahead_width: int = 1024
+    width: int = 1024
+    depth: int = 22
+    heads: int = 16
+    head_width: int = 64
+    hidden: int = 2048
 
 
 @dataclass(frozen=True)
@@ -55,11 +74,13 @@ class HiftConfig:
     source_dilations: tuple[tuple[int, ...], ...] = ((1, 3, 5),) * 3
     slope: float = 0.1
     limit: float = 0.99
+    causal: bool = False  # as CosyVoice3's is
+    look_right: int = 4  # frames that a causal one's first convolution sees ahead
 
 
 @dataclass(frozen=True)
 class CosyVoiceConfig:
-    flow: FlowConfig = field(default_factory=FlowConfig)
+    flow: FlowConfig = field(default_factory=UnetFlowConfig)
     hift: HiftConfig = field(default_factory=HiftConfig)
     mel_max_hz: float | None = 8000
 
@@ -67,45 +88,73 @@ class CosyVoiceConfig:
         return replace(self, flow=replace(self.flow, steps=steps or self.flow.steps))
 
 
+RELEASED = {
+    "cosyvoice2": CosyVoiceConfig(),
+    "cosyvoice3": CosyVoiceConfig(DitFlowConfig(), HiftConfig(causal=True), mel_max_hz=None),
+}
+
+
 def read_config(folder: Path) -> CosyVoiceConfig:
-    path = folder / CONFIG_FILE
+    third = (folder / "cosyvoice3.yaml").is_file()
+    path = folder / ("cosyvoice3.yaml" if third else "cosyvoice2.yaml")
     document = read_tagged_yaml(path)
     try:
         config = CosyVoiceConfig(
-            _flow(document["flow"]), _hift(document["hift"]), document["feat_extractor"]["fmax"]
+            (_dit_flow if third else _unet_flow)(document["flow"], _any_flow(document)),
+            _hift(document["hift"], causal=third),
+            document["feat_extractor"]["fmax"],
         )
         _check_fixed_settings(path, document, config)
     except KeyError as error:
         raise InputError(f"{path} has no {error} entry. Use the file as released.") from error
     except (TypeError, IndexError) as error:
-        raise InputError(f"{path} is not a CosyVoice2 configuration ({error}).") from error
+        raise InputError(f"{path} is not a CosyVoice configuration ({error}).") from error
     return config
 
 
-def _flow(flow: dict[str, Any]) -> FlowConfig:
-    encoder, solver = flow["encoder"], flow["decoder"]["cfm_params"]["content"]
-    estimator = flow["decoder"]["estimator"]
-    return FlowConfig(
-        codes=flow["vocab_size"],
-        speaker_width=flow["spk_embed_dim"],
-        lookahead=flow["pre_lookahead_len"],
+def _any_flow(document: dict[str, Any]) -> dict[str, Any]:
+    flow = document["flow"]
+    return {
+        "codes": flow["vocab_size"],
+        "speaker_width": flow["spk_embed_dim"],
+        "lookahead": flow["pre_lookahead_len"],
+        "chunk": document.get("chunk_size", FlowConfig.chunk),
+        "guidance": flow["decoder"]["cfm_params"]["content"]["inference_cfg_rate"],
+        "steps": flow.get("n_timesteps", FlowConfig.steps),  # CosyVoice fixes it in code
+    }
+
+
+def _unet_flow(flow: dict[str, Any], common: dict[str, Any]) -> FlowConfig:
+    encoder, estimator = flow["encoder"], flow["decoder"]["estimator"]
+    return UnetFlowConfig(
+        **common,
         encoder_width=encoder["output_size"],
         encoder_heads=encoder["attention_heads"],
         encoder_hidden=encoder["linear_units"],
         token_blocks=encoder["num_blocks"],
+        frame_blocks=encoder.get("num_up_blocks", UnetFlowConfig.frame_blocks),  # also in code
         estimator_width=estimator["channels"][0],
         estimator_heads=estimator["num_heads"],
         estimator_head_width=estimator["attention_head_dim"],
         blocks_per_stage=estimator["n_blocks"],
         middle_stages=estimator["num_mid_blocks"],
-        guidance=solver["inference_cfg_rate"],
-        # CosyVoice fixes these two in code, so a released file has neither.
-        frame_blocks=encoder.get("num_up_blocks", FlowConfig.frame_blocks),
-        steps=flow.get("n_timesteps", FlowConfig.steps),
     )
 
 
-def _hift(hift: dict[str, Any]) -> HiftConfig:
+def _dit_flow(flow: dict[str, Any], common: dict[str, Any]) -> FlowConfig:
+    estimator = flow["decoder"]["estimator"]
+    return DitFlowConfig(
+        **common,
+        lookahead_width=flow["pre_lookahead_layer"]["channels"],
+        width=estimator["dim"],
+        depth=estimator["depth"],
+        heads=estimator["heads"],
+        head_width=estimator["dim_head"],
+        hidden=int(estimator["dim"] * estimator["ff_mult"]),
+    )
+
+
+def _hift(hift: dict[str, Any], causal: bool) -> HiftConfig:
     return HiftConfig(
         width=hift["base_channels"],
         pitch_width=hift["f0_predictor"]["cond_channels"],
@@ -123,6 +172,8 @@ def _hift(hift: dict[str, Any]) -> HiftConfig:
         source_dilations=tuple(map(tuple, hift["source_resblock_dilation_sizes"])),
         slope=hift["lrelu_slope"],
         limit=hift["audio_limit"],
+        causal=causal,
+        look_right=hift.get("conv_pre_look_right", HiftConfig.look_right),
     )
 
 
@@ -134,10 +185,18 @@ def _check_fixed_settings(path: Path, document: dict[str, Any], config: CosyVoic
         ("sample_rate", document["sample_rate"], SAMPLE_RATE),
         ("token_mel_ratio", document["flow"]["token_mel_ratio"], FRAMES_PER_TOKEN),
         ("t_scheduler", decoder["cfm_params"]["content"]["t_scheduler"], "cosine"),
-        ("act_fn", decoder["estimator"]["act_fn"], "gelu"),
+        ("act_fn", decoder["estimator"].get("act_fn", "gelu"), "gelu"),
+        ("vocab_size", config.flow.codes, FlowConfig.codes),
         ("the vocoder's samples a frame", samples_per_frame, SAMPLES_PER_FRAME),
         ("feat_extractor.hop_size", mel["hop_size"], SAMPLES_PER_FRAME),
         ("feat_extractor.n_fft", mel["n_fft"], 4 * SAMPLES_PER_FRAME),
     ):
         if found != supported:
             raise InputError(f"{path}: {name} is {found!r}, but only {supported!r} is supported.")
+
+
+def identity(folder: Path) -> str:
+    flow = read_config(folder).flow
+    if isinstance(flow, DitFlowConfig):
+        return f"CosyVoice3 of {flow.codes} codes and width {flow.width}"
+    return f"CosyVoice2 of {flow.codes} codes and width {flow.encoder_width}"

@@ -2,60 +2,111 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from reward_server.codecs.cosyvoice import streaming
 from reward_server.codecs.cosyvoice.checkpoint import load_checkpoint
-from reward_server.codecs.cosyvoice.config import SAMPLE_RATE, CosyVoiceConfig, read_config
-from reward_server.codecs.cosyvoice.flow import Flow
+from reward_server.codecs.cosyvoice.config import (
+    FRAMES_PER_TOKEN,
+    MEL_BINS,
+    RELEASED,
+    SAMPLE_RATE,
+    TOKENS_A_SECOND,
+    CosyVoiceConfig,
+    read_config,
+)
+from reward_server.codecs.cosyvoice.flow import STREAMING, WHOLE, Flow, View
 from reward_server.codecs.cosyvoice.hift import Hift
+from reward_server.codecs.decoder import Decoder, Rows, Stream, at_speed, check_codes
 from reward_server.codecs.prompt import Prompt
-from reward_server.runtime.packing import upload
+from reward_server.errors import InputError
 
-DECODER_FILES = ("flow.pt", "hift.pt")
+MAX_PROMPT_TOKENS = 30 * TOKENS_A_SECOND
 
 
-class Decoder(nn.Module):
-    sample_rate = SAMPLE_RATE
+class CosyVoiceDecoder(Decoder):
+    sample_rate, tokens_a_second = SAMPLE_RATE, TOKENS_A_SECOND
 
     def __init__(self, config: CosyVoiceConfig) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.steps = config, config.flow.steps
         self.flow = Flow(config.flow)
         self.hift = Hift(config.hift)
         self.requires_grad_(False)
 
     @classmethod
-    def load(cls, folder: Path, flow_steps: int | None = None) -> Decoder:
+    def load(cls, folder: Path, flow_steps: int | None = None) -> CosyVoiceDecoder:
         decoder = cls(read_config(folder).with_steps(flow_steps))
         load_checkpoint(decoder.flow, folder / "flow.pt")
         load_checkpoint(decoder.hift, folder / "hift.pt")
         return decoder
 
-    @property
-    def device(self) -> torch.device:
-        return self.flow.noise.device
+    @classmethod
+    def random(cls, family: str, flow_steps: int | None = None) -> CosyVoiceDecoder:
+        return cls(RELEASED[family].with_steps(flow_steps))
 
-    def accelerated(self, dtype: torch.dtype) -> Decoder:
-        """A half-precision copy, which on CUDA runs on fused kernels."""
-        fast = copy.deepcopy(self)
-        fast.flow.accelerate(dtype)
-        fast.hift.accelerate(dtype)
-        return fast
+    def accelerate(self, dtype: torch.dtype) -> None:
+        self.flow.accelerate(dtype)
+        self.hift.accelerate(dtype)
+
+    def use_tensorrt(self) -> None:
+        from reward_server.codecs.cosyvoice.tensorrt_flow import use_tensorrt
+
+        use_tensorrt(self.flow)
+
+    def cost(self, codes: Sequence[int], prompt: Prompt) -> int:
+        return len(codes) + len(prompt.tokens)
+
+    def random_prompt(self, tokens: int, generator: torch.Generator) -> Prompt:
+        return Prompt(
+            torch.randint(self.config.flow.codes, (tokens,), generator=generator),
+            torch.randn(FRAMES_PER_TOKEN * tokens, MEL_BINS, generator=generator) * 2 - 5,
+            torch.randn(self.config.flow.speaker_width, generator=generator),
+        )
+
+    def check_prompt(self, prompt: Prompt) -> None:
+        flow, count = self.config.flow, len(prompt.tokens)
+        check_codes(prompt.tokens, flow.codes, "The prompt's speech tokens")
+        if count > MAX_PROMPT_TOKENS:
+            raise InputError(f"The prompt has {count} tokens. The limit is {MAX_PROMPT_TOKENS}.")
+        for name, tensor, shape in (
+            ("mel", prompt.mel, (FRAMES_PER_TOKEN * count, MEL_BINS)),
+            ("speaker embedding", prompt.speaker, (flow.speaker_width,)),
+        ):
+            if tensor.shape != shape:
+                raise InputError(
+                    f"The prompt's {name} is {list(tensor.shape)}, but with {count} tokens it "
+                    f"must be {list(shape)}."
+                )
+            if not tensor.isfinite().all():
+                raise InputError(f"The prompt's {name} holds values that are not finite.")
 
     @torch.inference_mode()
-    def mels(self, tokens: Sequence[Sequence[int]], prompts: Sequence[Prompt]) -> list[Tensor]:
-        joined = upload(np.concatenate(tokens, dtype=np.int64), self.device)
-        return self.flow(joined.split([len(row) for row in tokens]), prompts)
-
-    @torch.inference_mode()
-    def forward(
-        self, tokens: Sequence[Sequence[int]], prompts: Sequence[Prompt], seeds: Sequence[int]
+    def frames(
+        self, tokens: Rows, prompts: Sequence[Prompt], views: Sequence[View] = ()
     ) -> list[Tensor]:
-        """One waveform a row, on the device. Rows are non-empty and their codes in range."""
-        return self.hift(self.mels(tokens, prompts), seeds)
+        return self.flow(self._on_device(tokens), prompts, views)
+
+    def render(self, frames: Sequence[Tensor], seeds: Sequence[int]) -> list[Tensor]:
+        return self.hift(frames, seeds)
+
+    def next_chunk(self, stream: Stream) -> int:
+        return streaming.chunk_end(stream, self.config.flow.chunk) + self.config.flow.lookahead
+
+    @torch.inference_mode()
+    def advance(
+        self, streams: Sequence[Stream], tokens: Rows, final: Sequence[bool]
+    ) -> list[tuple[Tensor, Stream]]:
+        views = [WHOLE if last else STREAMING for last in final]
+        mels = self.frames(tokens, [stream.prompt for stream in streams], views)
+        fresh = [
+            at_speed(mel[FRAMES_PER_TOKEN * stream.spoken :], stream.speed)
+            for mel, stream in zip(mels, streams, strict=True)
+        ]
+        if self.config.hift.causal:
+            return streaming.vocode_again(self, self.hift.unsettled, streams, fresh, final)
+        return streaming.vocode_overlapping(self.hift, streams, fresh, final)

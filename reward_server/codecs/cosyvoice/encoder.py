@@ -1,4 +1,4 @@
-"""The flow's encoder: token embeddings at 25 Hz to features at 50 Hz."""
+"""The flow's encoders: token embeddings at 25 Hz to features at 50 Hz."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from reward_server.codecs.cosyvoice.config import FRAMES_PER_TOKEN, FlowConfig
-from reward_server.runtime import ops
+from reward_server.codecs.cosyvoice.config import FRAMES_PER_TOKEN, DitFlowConfig, UnetFlowConfig
+from reward_server.runtime.attention import attention
 from reward_server.runtime.layers import Conv
 from reward_server.runtime.packing import Packing
 
@@ -45,7 +45,7 @@ class Block(nn.Module):
         dtype = self.qkv.weight.dtype
         relative = (self.position(distances.to(dtype)), self.content_bias, self.position_bias)
         qkv = self.qkv(self.attention_norm(x).to(dtype))
-        x = x + self.project(ops.attention(qkv, packing, len(self.content_bias), relative))
+        x = x + self.project(attention(qkv, packing, len(self.content_bias), relative))
         return x + self.contract(F.silu(self.expand(self.feed_forward_norm(x).to(dtype))))
 
 
@@ -59,8 +59,36 @@ class Embed(nn.Module):
         return self.norm(self.linear(x.to(self.linear.weight.dtype)).float()) * x.shape[1] ** 0.5
 
 
+class LookAhead(nn.Module):
+    def __init__(self, width: int, hidden: int, tokens: int) -> None:
+        super().__init__()
+        self.ahead = Conv(width, hidden, tokens + 1, left=0)
+        self.back = Conv(hidden, width, 3, left=2)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+        """A streaming row's last tokens lie in the gap after it, and are read only here."""
+        hidden = F.leaky_relu(self.ahead(x.to(self.ahead.weight.dtype), packing))
+        return x + self.back(hidden, packing)
+
+
+class RepeatingEncoder(nn.Module):
+    """CosyVoice3's. It is so small that it stays in fp32."""
+
+    def __init__(self, config: DitFlowConfig) -> None:
+        super().__init__()
+        self.look = LookAhead(config.encoder_width, config.lookahead_width, config.lookahead)
+
+    def forward(self, x: Tensor, given: Packing, tokens: Packing, frames: Packing) -> Tensor:
+        return self.look(given.clear_gaps(x), tokens).repeat_interleave(FRAMES_PER_TOKEN, dim=0)
+
+    def cast_matrices(self, dtype: torch.dtype) -> None:
+        pass
+
+
 class Encoder(nn.Module):
-    def __init__(self, config: FlowConfig) -> None:
+    """CosyVoice2's."""
+
+    def __init__(self, config: UnetFlowConfig) -> None:
         super().__init__()
         width = config.encoder_width
 
@@ -70,19 +98,20 @@ class Encoder(nn.Module):
             )
 
         self.token_embed = Embed(width)
-        self.look_ahead = Conv(width, width, config.lookahead + 1, left=0)
-        self.look_back = Conv(width, width, 3, left=2)
+        self.look = LookAhead(width, width, config.lookahead)
         self.token_blocks = blocks(config.token_blocks)
         self.smooth = Conv(width, width, 2 * FRAMES_PER_TOKEN + 1, left=2 * FRAMES_PER_TOKEN)
         self.frame_embed = Embed(width)
         self.frame_blocks = blocks(config.frame_blocks)
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, x: Tensor, tokens: Packing, frames: Packing) -> Tensor:
-        """[tokens.size, width] to [frames.size, width], in fp32. Gaps are undefined."""
+    def forward(self, x: Tensor, given: Packing, tokens: Packing, frames: Packing) -> Tensor:
+        """[given.size, width] to [frames.size, width], in fp32. Gaps are undefined.
+
+        `tokens` is `given` without those that are there only to be looked ahead to.
+        """
         dtype = self.smooth.weight.dtype
-        x = tokens.clear_gaps(self.token_embed(x))
-        x = x + self.look_back(F.leaky_relu(self.look_ahead(x.to(dtype), tokens)), tokens)
+        x = self.look(given.clear_gaps(self.token_embed(x)), tokens)
         x = tokens.clear_gaps(_run(self.token_blocks, x, tokens))
         x = self.smooth(x.to(dtype).repeat_interleave(FRAMES_PER_TOKEN, dim=0), frames)
         return self.norm(_run(self.frame_blocks, self.frame_embed(x), frames))

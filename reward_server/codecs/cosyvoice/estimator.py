@@ -1,4 +1,4 @@
-"""The network that gives the flow's velocity. It does nine tenths of the decoder's work."""
+"""CosyVoice2's network for the flow's velocity. It does nine tenths of the decoder's work."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from reward_server.codecs.cosyvoice.config import MEL_BINS, FlowConfig
+from reward_server.codecs.cosyvoice.config import MEL_BINS, UnetFlowConfig
 from reward_server.runtime import ops
+from reward_server.runtime.attention import attention
 from reward_server.runtime.layers import Conv
 from reward_server.runtime.packing import Packing
 
@@ -20,13 +21,20 @@ def _causal(inputs: int, outputs: int) -> Conv:
     return Conv(inputs, outputs, 3, left=2)
 
 
+def sinusoids(times: Tensor, width: int) -> Tensor:
+    half = width // 2
+    rates = torch.exp(torch.arange(half, device=times.device) * -(math.log(10000) / (half - 1)))
+    angles = 1000 * times[:, None] * rates
+    return torch.cat([angles.sin(), angles.cos()], 1)
+
+
 class TimeEmbedding(nn.Module):
     """Flow times [n] to what each stage adds to its frames, [n, stages, width].
 
     Apart from the estimator because it stays in fp32 and does not depend on the batch.
     """
 
-    def __init__(self, config: FlowConfig) -> None:
+    def __init__(self, config: UnetFlowConfig) -> None:
         super().__init__()
         width = config.estimator_width
         self.first = nn.Linear(INPUT_WIDTH, 4 * width)
@@ -36,15 +44,12 @@ class TimeEmbedding(nn.Module):
         )
 
     def forward(self, times: Tensor) -> Tensor:
-        half = INPUT_WIDTH // 2
-        rates = torch.exp(torch.arange(half, device=times.device) * -(math.log(10000) / (half - 1)))
-        angles = 1000 * times[:, None] * rates
-        hidden = F.mish(self.second(F.silu(self.first(torch.cat([angles.sin(), angles.cos()], 1)))))
+        hidden = F.mish(self.second(F.silu(self.first(sinusoids(times, INPUT_WIDTH)))))
         return torch.stack([stage(hidden) for stage in self.stages], dim=1)
 
 
 class Block(nn.Module):
-    def __init__(self, config: FlowConfig) -> None:
+    def __init__(self, config: UnetFlowConfig) -> None:
         super().__init__()
         width, attended = (
             config.estimator_width,
@@ -60,7 +65,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         qkv = self.qkv(ops.layer_norm(x, self.attention_norm))
-        attended = ops.attention(qkv, packing, self.heads)
+        attended = attention(qkv, packing, self.heads)
         return ops.project_and_feed_forward(
             x, attended, packing, self.project, self.feed_forward_norm, self.expand, self.contract
         )
@@ -69,7 +74,7 @@ class Block(nn.Module):
 class Stage(nn.Module):
     """A residual pair of causal convolutions that is told the time, then transformer blocks."""
 
-    def __init__(self, inputs: int, config: FlowConfig) -> None:
+    def __init__(self, inputs: int, config: UnetFlowConfig) -> None:
         super().__init__()
         width = config.estimator_width
         self.conv1, self.norm1 = _causal(inputs, width), nn.LayerNorm(width)
@@ -78,17 +83,22 @@ class Stage(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.blocks_per_stage))
 
     def forward(self, x: Tensor, time: Tensor, packing: Packing) -> Tensor:
-        hidden = self.conv1(x, packing, norm_mish=self.norm1, shift=time)
-        x = self.conv2(hidden, packing, norm_mish=self.norm2, residual=self.skip(x, packing))
+        hidden = self.conv1(x, packing, norm=self.norm1, activation="mish", shift=time)
+        x = self.conv2(
+            hidden, packing, norm=self.norm2, activation="mish", residual=self.skip(x, packing)
+        )
         for block in self.blocks:
             x = block(x, packing)
         return x
 
 
 class Estimator(nn.Module):
-    def __init__(self, config: FlowConfig) -> None:
+    reach = 2  # frames that a convolution looks back
+
+    def __init__(self, config: UnetFlowConfig) -> None:
         super().__init__()
         width = config.estimator_width
+        self.tile_widths = (width, config.estimator_head_width)  # that kernels must hold whole
         self.first, self.after_first = Stage(INPUT_WIDTH, config), _causal(width, width)
         self.middle = nn.ModuleList(Stage(width, config) for _ in range(config.middle_stages))
         self.last, self.after_last = Stage(2 * width, config), _causal(width, width)
@@ -102,4 +112,6 @@ class Estimator(nn.Module):
         for index, stage in enumerate(self.middle, start=1):
             x = stage(x, time[index], packing)
         x = self.after_last(self.last(torch.cat([x, early], 1), time[-1], packing), packing)
-        return self.out(self.final_conv(x, packing, norm_mish=self.final_norm), packing)
+        return self.out(
+            self.final_conv(x, packing, norm=self.final_norm, activation="mish"), packing
+        )

@@ -10,32 +10,33 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from reward_server.codecs.cosyvoice.estimator import INPUT_WIDTH, Estimator
+from reward_server.codecs.cosyvoice.estimator import INPUT_WIDTH
+from reward_server.codecs.cosyvoice.flow import Flow
 from reward_server.runtime.padding import Padding
 
 EXPORT_VERSION = 1  # part of an engine's cache key: raise it when the graph changes
-GAP = 2  # the frames that a causal convolution looks back
 
 
 class _OnPaddedRows(nn.Module):
-    def __init__(self, estimator: Estimator) -> None:
+    def __init__(self, flow: Flow) -> None:
         super().__init__()
-        self.estimator = estimator
+        self.estimator = copy.deepcopy(flow.estimator)
 
     def forward(self, x: Tensor, mask: Tensor, constants: Tensor) -> Tensor:
-        layout = Padding(torch.cat([torch.zeros_like(mask[:, :1])] * GAP + [mask], dim=1))
-        x = F.pad(x, (0, 0, GAP, 0))
+        gap = self.estimator.reach
+        layout = Padding(torch.cat([torch.zeros_like(mask[:, :1])] * gap + [mask], dim=1))
+        x = F.pad(x, (0, 0, gap, 0))
         out = self.estimator(layout.clear_gaps(x.reshape(-1, INPUT_WIDTH)), constants, layout)
-        return out.reshape(x.shape[0], x.shape[1], -1)[:, GAP:]
+        return out.reshape(x.shape[0], x.shape[1], -1)[:, gap:]
 
 
 @torch.no_grad()
-def export_estimator(estimator: Estimator, dtype: torch.dtype, path: Path) -> None:
+def export_estimator(flow: Flow, dtype: torch.dtype, path: Path) -> None:
     """Inputs `x` [rows, frames, 320], `mask` [rows, frames] and `constants`, the embedded time
-    [stages, width]. Output `out` [rows, frames, 80]. The precision is in the file.
+    [n, width]. Output `out` [rows, frames, 80]. The precision is in the file.
     """
-    model = _OnPaddedRows(copy.deepcopy(estimator).to("cpu", dtype)).eval()
-    time = torch.zeros(len(estimator.middle) + 2, len(estimator.final_norm.bias), dtype=dtype)
+    model = _OnPaddedRows(flow).to("cpu", dtype).eval()
+    time = flow.time(flow.times[:1])[0].to("cpu", dtype)
     example = (
         torch.zeros(2, 5, INPUT_WIDTH, dtype=dtype),
         torch.ones(2, 5, dtype=torch.bool),

@@ -24,19 +24,29 @@ from reward_server.runtime.layers import Conv
 from reward_server.runtime.packing import Packing, upload
 
 NOISE_FRAMES = 4099  # 82 s, after which a row's noise repeats
+PITCH_LOOKAHEAD = 3  # frames, in a causal vocoder
 
 
 class PitchPredictor(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, config: HiftConfig) -> None:
         super().__init__()
-        self.convs = nn.ModuleList(Conv(width if i else MEL_BINS, width, 3) for i in range(5))
+        width, left = config.pitch_width, 2 if config.causal else 1
+        first = (
+            Conv(MEL_BINS, width, PITCH_LOOKAHEAD + 1, left=0)
+            if config.causal
+            else Conv(MEL_BINS, width, 3)
+        )
+        self.convs = nn.ModuleList([first, *(Conv(width, width, 3, left=left) for _ in range(4))])
         self.out = nn.Linear(width, 1)
+        if config.causal:  # so that a longer mel repeats the phase of what was already streamed
+            self.double()
 
     def forward(self, mel: Tensor, packing: Packing) -> Tensor:
         """[frames, 80] to [frames], in Hz."""
+        x = mel.to(self.out.weight.dtype)
         for conv in self.convs:
-            mel = F.elu(conv(mel, packing))
-        return packing.clear_gaps(self.out(mel)[:, 0].abs())
+            x = F.elu(conv(x, packing))
+        return packing.clear_gaps(self.out(x)[:, 0].abs().float())
 
 
 class Excitation(nn.Module):
@@ -59,24 +69,32 @@ class Excitation(nn.Module):
         """[frames] in Hz to [frames, 480] samples.
 
         CosyVoice adds independent noise to each harmonic before mixing them. That sum is one
-        Gaussian, scaled by the norm of the mixing weights, so one draw is enough.
+        Gaussian, scaled by the norm of the mixing weights, so one draw is enough. CosyVoice3's
+        is uniform from 0 to 1, and the Gaussian is given the mean and variance of that sum.
         """
         config, weights = self.config, self.mix.weight[0]
         voiced = (pitch > config.voiced_above_hz)[:, None]
         tone = self._sines(pitch, packing) @ weights * config.sine_amplitude
         level = torch.where(voiced, config.voiced_noise, config.sine_amplitude / 3)
-        mixed = tone * voiced + noise * (level * weights.norm()) + self.mix.bias
+        mean, deviation = (weights.sum() / 2, 12**-0.5) if config.causal else (0.0, 1.0)
+        hiss = noise * (level * (weights.norm() * deviation))
+        mixed = tone * voiced + hiss + (level * mean + self.mix.bias)
         return packing.clear_gaps(torch.tanh(mixed))
 
     @torch.no_grad()
     def _sines(self, pitch: Tensor, packing: Packing) -> Tensor:
-        """[frames, 480, harmonics], with phase interpolated between frame centres."""
+        """[frames, 480, harmonics], with phase interpolated between frame centres.
+
+        A causal vocoder holds it through each frame, which gives [frames, 1, harmonics].
+        """
         multiples = torch.arange(1, self.config.overtones + 2, device=pitch.device)[:, None]
         # One sum runs over every row, so a NaN must not reach the rows that follow.
         hertz = multiples * pitch.nan_to_num(0, 0, 0).double()
         cycles = hertz / SAMPLE_RATE % 1 * SAMPLES_PER_FRAME  # [harmonics, frames]
         total = (cycles % 1).cumsum(1)
         centre = (total - total[:, packing.start_index - 1][:, packing.owner]) % 1
+        if self.config.causal:
+            return (2 * math.pi * centre).T.float().sin()[:, None]
 
         # Phase is held, not extrapolated, before a row's first centre and after its last.
         slopes = torch.stack([cycles * (packing.position > 0), cycles.roll(-1, 1)]).permute(2, 0, 1)

@@ -16,9 +16,9 @@ from reward_server.runtime.tensorrt import LIMITS, TensorRtEngine
 
 def use_tensorrt(flow: Flow) -> None:
     """`flow` is already in fp16. Its own estimator keeps the rows that are too long."""
-    digest = hashlib.sha256(repr((EXPORT_VERSION, flow.config.estimator_heads)).encode())
+    digest = hashlib.sha256(repr((EXPORT_VERSION, flow.estimator.tile_widths)).encode())
     for tensor in flow.estimator.state_dict().values():
         digest.update(tensor.cpu().contiguous().numpy().tobytes())
-    export = partial(export_estimator, flow.estimator, torch.float16)
+    export = partial(export_estimator, flow, torch.float16)
     engine = TensorRtEngine(export, digest.hexdigest())
     flow.fast_estimator = OnPaddedBatches(engine, LIMITS, flow.estimator, MEL_BINS)

@@ -1,4 +1,4 @@
-"""Flash attention over packed sequences, with optional relative positions."""
+"""Flash attention over packed sequences, with chunks and optional relative positions."""
 
 from __future__ import annotations
 
@@ -32,10 +32,13 @@ def _attention(
     KEYS: tl.constexpr,
 ):
     WIDTH: tl.constexpr = HEADS * HEAD
-    tile = tiles + 3 * (tl.program_id(0) // HEADS)
+    tile = tiles + 4 * (tl.program_id(0) // HEADS)
     start, length, first = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
     if length == 0:  # a spare row of a CUDA graph's table
         return
+    chunk = tl.load(tile + 3)
+    seen_by_all = tl.minimum((first // chunk + 1) * chunk, length)
+    seen_by_any = tl.minimum(((first + QUERIES - 1) // chunk + 1) * chunk, length)
     channels = (tl.program_id(0) % HEADS) * HEAD + tl.arange(0, HEAD)
     queries = first + tl.arange(0, QUERIES)
     keys = tl.arange(0, KEYS)
@@ -51,7 +54,7 @@ def _attention(
         q_position = q + tl.load(position_bias + channels)[None, :]
         q += tl.load(content_bias + channels)[None, :]
 
-    for key in range(0, length, KEYS):
+    for key in range(0, seen_by_any, KEYS):
         present = key + keys < length
         k = tl.load(k_tile + key * (3 * WIDTH), mask=present[:, None], other=0.0)
         v = tl.load(k_tile + key * (3 * WIDTH) + WIDTH, mask=present[:, None], other=0.0)
@@ -63,8 +66,9 @@ def _attention(
             spanned = tl.load(table + rows[:, None] * WIDTH + channels[None, :], known, 0.0)
             picks = tl.arange(0, QUERIES)[:, None] - keys[None, :] + (KEYS - 1)
             scores += tl.gather(tl.dot(q_position, tl.trans(spanned)), picks, 1)
-        if key + KEYS > length:
-            scores = tl.where(present[None, :], scores, float("-inf"))
+        if key + KEYS > seen_by_all:
+            seen = tl.minimum((queries // chunk + 1) * chunk, length)
+            scores = tl.where(key + keys[None, :] < seen[:, None], scores, float("-inf"))
 
         # One step of the online softmax, in base 2.
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)

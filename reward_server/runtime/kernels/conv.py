@@ -45,7 +45,8 @@ def _conv(
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     EPSILON: tl.constexpr,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -55,7 +56,9 @@ def _conv(
     rows = tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     wanted = columns < OUTPUTS
-    x += first.to(tl.int64) * INPUTS
+    x += first.to(tl.int64) * (GROUPS * INPUTS)
+    if GROUPS > 1:  # a program's columns are one group's
+        x += tl.program_id(1) * INPUTS
 
     acc = tl.zeros([ROWS, COLUMNS], tl.float32)
     for i in range(kernel * STEPS):
@@ -63,14 +66,16 @@ def _conv(
         channels = (i % STEPS) * STEP + tl.arange(0, STEP)[None, :]
         sources = rows + (tap * dilation - left)
         readable = (first + sources >= 0) & (first + sources < frames) & (channels < INPUTS)
-        a = tl.load(x + sources * INPUTS + channels, readable, 0.0)
+        a = tl.load(x + sources * (GROUPS * INPUTS) + channels, readable, 0.0)
         w_at = taps + (columns[:, None] * kernel + tap) * INPUTS + channels
         acc = tl.dot(a, tl.trans(tl.load(w_at, wanted[:, None] & (channels < INPUTS), 0.0)), acc)
 
     acc += tl.load(bias + columns, wanted, 0.0).to(tl.float32)[None, :]
     if norm_gain is not None:
-        acc = activations.mish(activations.layer_norm(acc, norm_gain, norm_bias, EPSILON))
-    if GELU:
+        acc = activations.layer_norm(acc, norm_gain, norm_bias, EPSILON)
+    if ACTIVATION == "mish":
+        acc = activations.mish(acc)
+    if ACTIVATION == "gelu":
         acc = activations.gelu(acc)
     if alpha is not None:
         acc = activations.snake(acc, tl.load(alpha + columns, wanted, 1.0).to(tl.float32)[None, :])
@@ -92,16 +97,21 @@ def conv(
     left: int,
     dilation: int,
     norm: nn.LayerNorm | None,
-    gelu: bool,
+    activation: str | None,
     alpha: Tensor | None,
     shift: Tensor | None,
     residual: Tensor | None,
 ) -> Tensor:
     outputs, kernel, inputs = taps.shape
-    columns = min(max(triton.next_power_of_2(outputs), 32), 256)
+    groups = x.shape[1] // inputs
+    whole = norm is not None or groups > 1  # one program takes all of a frame's, or a group's
+    columns = outputs // groups if whole else _columns(outputs)
     preferred = TILINGS[columns]
-    if packing.fine:  # a norm needs all of a frame's channels in one program
-        columns, preferred = (columns, FINE_NORM_TILING) if norm else (FINE_COLUMNS, FINE_TILING)
+    if packing.fine:
+        columns, preferred = (
+            columns if whole else FINE_COLUMNS,
+            FINE_NORM_TILING if norm else FINE_TILING,
+        )
     out = x.new_empty(len(x), outputs)
     launch(
         _conv,
@@ -113,11 +123,18 @@ def conv(
         INPUTS=inputs,
         OUTPUTS=outputs,
         EPSILON=norm.eps if norm else 0.0,
-        GELU=gelu,
+        ACTIVATION=activation,
+        GROUPS=groups,
         COLUMNS=columns,
-        STEP=min(max(triton.next_power_of_2(inputs), 16), 64),
+        STEP=32 if inputs % 64 == 32 else min(max(triton.next_power_of_2(inputs), 16), 64),
     )
     return out
+
+
+def _columns(outputs: int) -> int:
+    """The tile width that computes the fewest spare columns; of those, the widest."""
+    widths = (256, 128) if outputs > 64 else (64, 32)
+    return min(widths, key=lambda width: -outputs % width)
 
 
 @triton.jit(do_not_specialize=["frames"])

@@ -1,0 +1,102 @@
+"""CosyVoice3's network for the flow's velocity: a diffusion transformer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from reward_server.codecs.cosyvoice.config import MEL_BINS, DitFlowConfig
+from reward_server.codecs.cosyvoice.estimator import INPUT_WIDTH, sinusoids
+from reward_server.runtime import ops
+from reward_server.runtime.attention import attention
+from reward_server.runtime.layers import Conv
+from reward_server.runtime.packing import Packing
+
+TIME_WIDTH = 256
+POSITION_KERNEL, POSITION_GROUPS = 31, 16
+EPSILON = 1e-6
+
+
+class Modulation(nn.Module):
+    """Flow times [n] to [n, 6 x depth + 2, width], in fp32 whatever the estimator's type.
+
+    Each block has a shift, a scale and a gate for attention, and again for its feed-forward
+    layer. The last two rows are the final norm's scale and shift.
+    """
+
+    def __init__(self, config: DitFlowConfig) -> None:
+        super().__init__()
+        width = config.width
+        self.first, self.second = nn.Linear(TIME_WIDTH, width), nn.Linear(width, width)
+        self.blocks = nn.ModuleList(nn.Linear(width, 6 * width) for _ in range(config.depth))
+        self.final = nn.Linear(width, 2 * width)
+
+    def forward(self, times: Tensor) -> Tensor:
+        hidden = F.silu(self.second(F.silu(self.first(sinusoids(times, TIME_WIDTH)))))
+        rows = torch.cat([layer(hidden) for layer in (*self.blocks, self.final)], dim=1)
+        return rows.view(len(times), -1, hidden.shape[1])
+
+
+class Block(nn.Module):
+    def __init__(self, config: DitFlowConfig) -> None:
+        super().__init__()
+        self.heads, attended = config.heads, config.heads * config.head_width
+        self.qkv = nn.Linear(config.width, 3 * attended)
+        self.project = nn.Linear(attended, config.width)
+        self.expand = nn.Linear(config.width, config.hidden)
+        self.contract = nn.Linear(config.hidden, config.width)
+
+    def attend(self, x: Tensor, cos: Tensor, sin: Tensor, packing: Packing) -> Tensor:
+        # CosyVoice3 rotates before it splits the heads, so only the first is told positions.
+        qkv = ops.rotate_first_head(self.qkv(x), cos, sin)
+        return self.project(attention(qkv, packing, self.heads))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self.contract(ops.linear_gelu(x, self.expand, approximate="tanh"))
+
+
+class Dit(nn.Module):
+    reach = POSITION_KERNEL - 1  # frames that a convolution looks back
+
+    def __init__(self, config: DitFlowConfig) -> None:
+        super().__init__()
+        width = config.width
+        self.tile_widths = (width // POSITION_GROUPS, config.head_width)
+        self.pairs = config.head_width // 2
+        self.embed = nn.Linear(INPUT_WIDTH, width)
+        self.position1, self.position2 = (
+            Conv(width, width, POSITION_KERNEL, left=self.reach, groups=POSITION_GROUPS)
+            for _ in range(2)
+        )
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
+        self.out = nn.Linear(width, MEL_BINS)
+
+    def forward(self, x: Tensor, time: Tensor, packing: Packing) -> Tensor:
+        """[frames, 320] to [frames, 80]. `time` is one time's modulation."""
+        noisy, content, speaker, prompt = x.chunk(4, dim=1)
+        x = _linear(torch.cat([noisy, prompt, content, speaker], dim=1), self.embed, packing)
+        update = self.position1(x, packing, activation="mish")
+        update = self.position2(update, packing, activation="mish")
+        rates = 10000 ** -(torch.arange(self.pairs, device=x.device) / self.pairs)
+        angles = packing.position[:, None] * rates
+        cos, sin = angles.cos(), angles.sin()
+
+        # Each update is added by the operation that normalises for the next layer.
+        rows, gate = iter(time.unbind()), None
+        block: Any
+        for block in self.blocks:
+            x, normed = ops.add_and_modulate(x, update, gate, next(rows), next(rows), EPSILON)
+            update, gate = block.attend(normed, cos, sin, packing), next(rows)
+            x, normed = ops.add_and_modulate(x, update, gate, next(rows), next(rows), EPSILON)
+            update, gate = block.feed_forward(normed), next(rows)
+        scale, shift = rows
+        _, normed = ops.add_and_modulate(x, update, gate, shift, scale, EPSILON)
+        return _linear(normed, self.out, packing)
+
+
+def _linear(x: Tensor, layer: nn.Linear, packing: Packing) -> Tensor:
+    """With zeros in the gaps."""
+    return ops.conv(x, packing, layer.weight[:, None], layer.bias, left=0)

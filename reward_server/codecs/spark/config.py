@@ -1,0 +1,107 @@
+"""The hyper-parameters of a Spark-TTS folder. The defaults are those of the released model."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from reward_server.errors import InputError
+from reward_server.files.tagged_yaml import read_tagged_yaml
+
+SAMPLE_RATE = 16000
+SAMPLES_PER_TOKEN = 320
+CODES = 8192
+GLOBAL_TOKENS = 32
+DIGITS, LEVELS = 6, 4  # a global token is six digits in base four
+
+
+@dataclass(frozen=True)
+class BackboneConfig:
+    width: int = 384
+    hidden: int = 2048
+    layers: int = 12
+    resamplings: int = 2
+
+
+@dataclass(frozen=True)
+class MelConfig:
+    fft: int = 1024
+    window: int = 640
+    hop: int = 320
+    min_hz: float = 10
+    max_hz: float = 8000
+    bins: int = 128
+
+
+@dataclass(frozen=True)
+class BiCodecConfig:
+    width: int = 1024  # of quantised features, and of the speaker's vector
+    code_width: int = 8
+    feature_width: int = 1024  # wav2vec2's
+    latent_width: int = 128  # of what one global token stands for
+    encoder: BackboneConfig = BackboneConfig()
+    prenet: BackboneConfig = BackboneConfig()
+    mel: MelConfig = MelConfig()
+    channels: int = 1536
+    rates: tuple[int, ...] = (8, 5, 4, 2)
+    kernels: tuple[int, ...] = (16, 11, 8, 4)
+
+
+def read_config(folder: Path) -> BiCodecConfig:
+    path = folder / "BiCodec/config.yaml"
+    try:
+        parts = read_tagged_yaml(path)["audio_tokenizer"]
+        speaker, quantizer, mel = parts["speaker_encoder"], parts["quantizer"], parts["mel_params"]
+        ratios = {*parts["encoder"]["sample_ratios"], *parts["prenet"]["sample_ratios"]}
+        for name, found, supported in (
+            ("sample_rate", mel["sample_rate"], SAMPLE_RATE),
+            ("the product of rates", math.prod(parts["decoder"]["rates"]), SAMPLES_PER_TOKEN),
+            ("codebook_size", quantizer["codebook_size"], CODES),
+            ("token_num", speaker["token_num"], GLOBAL_TOKENS),
+            ("fsq_levels", speaker["fsq_levels"], [LEVELS] * DIGITS),
+            ("fsq_num_quantizers", speaker["fsq_num_quantizers"], 1),
+            ("the set of sample_ratios", ratios, {1}),
+            ("use_tanh_at_final", parts["prenet"].get("use_tanh_at_final", False), False),
+        ):
+            if found != supported:
+                raise InputError(
+                    f"{path}: {name} is {found!r}, but only {supported!r} is supported."
+                )
+        return BiCodecConfig(
+            width=quantizer["input_dim"],
+            code_width=quantizer["codebook_dim"],
+            feature_width=parts["encoder"]["input_channels"],
+            latent_width=speaker["latent_dim"],
+            encoder=_backbone(parts["encoder"]),
+            prenet=_backbone(parts["prenet"]),
+            mel=MelConfig(
+                fft=mel["n_fft"],
+                window=mel["win_length"],
+                hop=mel["hop_length"],
+                min_hz=mel["mel_fmin"],
+                max_hz=mel["mel_fmax"] or SAMPLE_RATE / 2,
+                bins=mel["num_mels"],
+            ),
+            channels=parts["decoder"]["channels"],
+            rates=tuple(parts["decoder"]["rates"]),
+            kernels=tuple(parts["decoder"]["kernel_sizes"]),
+        )
+    except KeyError as error:
+        raise InputError(f"{path} has no {error} entry. Use the file as released.") from error
+    except TypeError as error:
+        raise InputError(f"{path} is not a BiCodec configuration ({error}).") from error
+
+
+def _backbone(part: dict[str, Any]) -> BackboneConfig:
+    return BackboneConfig(
+        width=part["vocos_dim"],
+        hidden=part["vocos_intermediate_dim"],
+        layers=part["vocos_num_layers"],
+        resamplings=len(part["sample_ratios"]),
+    )
+
+
+def identity(folder: Path) -> str:
+    return f"Spark-TTS of {CODES} codes and width {read_config(folder).width}"

@@ -1,0 +1,132 @@
+"""A recording to Spark-TTS's semantic and global tokens."""
+
+from __future__ import annotations
+
+import pickle
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from reward_server.codecs.prompt import Prompt, fingerprint_of
+from reward_server.codecs.spark.checkpoint import WEIGHTS_FILE, load_part
+from reward_server.codecs.spark.config import SAMPLE_RATE, SAMPLES_PER_TOKEN, read_config
+from reward_server.codecs.spark.decoder import BiCodecDecoder
+from reward_server.codecs.spark.speaker import SpeakerVector
+from reward_server.codecs.spark.tokenizer import BiCodecTokenizer
+from reward_server.errors import InputError
+from reward_server.files.audio import Audio
+from reward_server.files.checkpoints import required
+from reward_server.files.tagged_yaml import read_tagged_yaml
+from reward_server.logs import quiet_transformers
+
+WAV2VEC2_FOLDER = "wav2vec2-large-xlsr-53"
+MIXED_LAYERS = (11, 14, 16)
+
+
+class SparkEncoder:
+    """One clip at a time, in fp32: padding or rounding would change its tokens."""
+
+    def __init__(self, folder: Path, device: torch.device | None = None) -> None:
+        self._folder, self._device = folder, device or torch.device("cpu")
+        self._config = read_config(folder)
+        options = read_tagged_yaml(folder / "config.yaml")
+        self._levelled = bool(options.get("volume_normalize", True))
+        samples = int(SAMPLE_RATE * options.get("ref_segment_duration", 6))
+        self._reference_samples = samples - samples % SAMPLES_PER_TOKEN
+
+    @cached_property
+    def fingerprint(self) -> str:
+        wav2vec2 = sorted(p for p in (self._folder / WAV2VEC2_FOLDER).glob("*") if p.is_file())
+        files = [p for p in wav2vec2 if p.suffix in (".json", ".bin", ".safetensors")]
+        settings = self._config, self._levelled, self._reference_samples
+        return fingerprint_of(settings, [self._folder / WEIGHTS_FILE, *files])
+
+    @cached_property
+    def _tokenizer(self) -> BiCodecTokenizer:
+        with torch.random.fork_rng(devices=[]):
+            tokenizer = BiCodecTokenizer(self._config)
+        load_part(tokenizer, self._folder)
+        return tokenizer.to(self._device)
+
+    @cached_property
+    def _vector(self) -> SpeakerVector:
+        with torch.random.fork_rng(devices=[]):
+            return BiCodecDecoder.load(self._folder).speaker
+
+    @cached_property
+    def _wav2vec2(self) -> tuple[Any, Any]:
+        import transformers
+
+        folder = required(self._folder / WAV2VEC2_FOLDER / "config.json").parent
+        transformers.logging.disable_progress_bar()
+        try:
+            with quiet_transformers():  # it lists the pretraining heads that it leaves out
+                extractor = transformers.Wav2Vec2FeatureExtractor.from_pretrained(folder)
+                loaded: Any = transformers.Wav2Vec2Model.from_pretrained(
+                    folder, dtype=torch.float32, output_loading_info=True
+                )
+        except (
+            OSError,
+            ValueError,
+            RuntimeError,
+            pickle.UnpicklingError,
+            SafetensorError,
+        ) as error:
+            raise InputError(f"Cannot load {folder}: {error}. Download it again.") from error
+        model, report = loaded
+        if missing := sorted(set(report["missing_keys"]) - {"masked_spec_embed"}):
+            raise InputError(f"{folder} lacks {missing[0]}. Download it again.")
+        model.encoder.layers = model.encoder.layers[: max(MIXED_LAYERS) + 1]
+        return extractor, model.eval().to(self._device)
+
+    @torch.inference_mode()
+    def features(self, speech: Tensor) -> Tensor:
+        """[samples] to [frames, width]."""
+        extractor, model = self._wav2vec2
+        values = extractor(speech.numpy(), sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        # wav2vec2 draws a number for each layer even when it drops none.
+        with _without_tf32(), torch.random.fork_rng(devices=[]):
+            states = model(values.input_values.to(self._device), output_hidden_states=True)
+        return torch.stack([states.hidden_states[layer][0] for layer in MIXED_LAYERS]).mean(0)
+
+    @torch.inference_mode()
+    def tokens(self, speech: Tensor) -> Tensor:
+        return self._tokenizer.semantic_tokens(self.features(speech)).cpu()
+
+    @torch.inference_mode()
+    def speaker(self, speech: Tensor) -> Tensor:
+        """Of the clip tiled or cut to 6 s."""
+        reference = torch.from_numpy(np.resize(speech.numpy(), self._reference_samples))
+        with _without_tf32():
+            return self._tokenizer.global_tokens(reference.to(self._device)).cpu()
+
+    def similarity(self, speaker: Tensor, other: Tensor) -> float:
+        """Between the vectors that the decoder makes of each."""
+        ours, theirs = self._vector(torch.stack([speaker, other]))
+        return float(torch.cosine_similarity(ours, theirs, dim=0))
+
+    def __call__(self, audio: Audio) -> Prompt:
+        samples = audio.at(SAMPLE_RATE)
+        speech = torch.from_numpy(levelled(samples) if self._levelled else samples)
+        return Prompt(self.tokens(speech), torch.zeros(0), self.speaker(speech))
+
+
+def _without_tf32() -> AbstractContextManager[None]:
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+
+
+def levelled(samples: np.ndarray) -> np.ndarray:
+    """Spark-TTS's volume: the loudest tenth of the audible samples averages 0.2."""
+    sizes = np.sort(np.abs(samples))
+    gain = 0.1 / max(sizes[-1], 1e-3) if sizes[-1] < 0.1 else 1.0
+    audible = sizes[sizes > 0.01]  # as they were before that gain
+    if len(audible) > 10:
+        loud = audible[int(0.9 * len(audible)) : int(0.99 * len(audible))].mean()
+        gain = min(gain * np.clip(0.2 / loud, 0.1, 10), 1 / sizes[-1])
+    return (samples * gain).astype(np.float32)

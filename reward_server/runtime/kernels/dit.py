@@ -1,0 +1,71 @@
+"""What a diffusion transformer does between its matrix products."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+NORM_VALUES = 4096  # a program
+ROTARY_ROWS = 32
+
+
+@triton.jit(do_not_specialize=["frames"])
+def _add_and_modulate(
+    x,
+    update,
+    gate,
+    shift,
+    scale,
+    total,
+    out,
+    frames,
+    WIDTH: tl.constexpr,
+    EPSILON: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    channels = tl.arange(0, WIDTH)[None, :]
+    offsets, inside = rows * WIDTH + channels, rows < frames
+    added = tl.load(update + offsets, inside, 0.0).to(tl.float32)
+    if gate is not None:
+        added *= tl.load(gate + channels).to(tl.float32)
+    tile = tl.load(x + offsets, inside, 0.0).to(tl.float32) + added
+    tl.store(total + offsets, tile, inside)
+    centred = tile - tl.sum(tile, 1)[:, None] * (1.0 / WIDTH)
+    normed = (
+        centred * tl.math.rsqrt(tl.sum(centred * centred, 1) * (1.0 / WIDTH) + EPSILON)[:, None]
+    )
+    scaled = normed * (1.0 + tl.load(scale + channels).to(tl.float32))
+    tl.store(out + offsets, scaled + tl.load(shift + channels).to(tl.float32), inside)
+
+
+def add_and_modulate(
+    x: Tensor, update: Tensor, gate: Tensor | None, shift: Tensor, scale: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    total, out = torch.empty_like(x), torch.empty_like(x)
+    rows = max(NORM_VALUES // x.shape[1], 1)
+    _add_and_modulate[(triton.cdiv(len(x), rows),)](
+        x, update, gate, shift, scale, total, out, len(x), x.shape[1], epsilon, rows
+    )
+    return total, out
+
+
+@triton.jit(do_not_specialize=["frames"])
+def _rotate(qkv, cos, sin, frames, WIDTH: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    inside = rows < frames
+    head = qkv + rows * (3 * WIDTH) + tl.program_id(1) * WIDTH + tl.arange(0, 2 * PAIRS)[None, :]
+    a, b = tl.split(tl.reshape(tl.load(head, inside).to(tl.float32), [ROWS, PAIRS, 2]))
+    at = rows * PAIRS + tl.arange(0, PAIRS)[None, :]
+    c, s = tl.load(cos + at, inside), tl.load(sin + at, inside)
+    tl.store(head, tl.reshape(tl.join(a * c - b * s, b * c + a * s), [ROWS, 2 * PAIRS]), inside)
+
+
+def rotate_first_head(qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """In place."""
+    _rotate[(triton.cdiv(len(qkv), ROTARY_ROWS), 2)](
+        qkv, cos, sin, len(qkv), qkv.shape[1] // 3, cos.shape[1], ROTARY_ROWS
+    )
+    return qkv

@@ -1,0 +1,96 @@
+"""What a worker does, be it a process or a Ray actor. A job has one result for each item."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from reward_server.errors import InputError, SpeechGrpoError
+from reward_server.extras import explain_missing
+from reward_server.files.audio import read_speech
+from reward_server.meter import Usage
+from reward_server.pipeline import Scorer
+from reward_server.records import Rollout, Score
+from reward_server.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+Job = Callable[[Scorer, Any], list[Any]]  # an item that failed has a failed `Score`
+
+
+class WorkerDiedError(SpeechGrpoError):
+    """It crashed or hung. Whoever raises this has already begun to replace it."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: list[Any]
+    usage: Usage
+
+
+class JobRunner:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(**asdict(self._settings))
+
+    def run(self, job: Job, argument: Any) -> Outcome | SpeechGrpoError:
+        try:
+            with explain_missing("scorer"):
+                results = job(self._scorer, argument)
+        except SpeechGrpoError as error:
+            return SpeechGrpoError(str(error))  # a plain one, which any process can unpickle
+        self._die_if_the_gpu_is_lost()
+        return Outcome(results, self._scorer.meter.take())
+
+    def _die_if_the_gpu_is_lost(self) -> None:
+        """After an error such as an illegal access, every later call in the process fails too."""
+        torch = sys.modules.get("torch")
+        try:
+            if torch and torch.cuda.is_initialized():
+                torch.cuda.synchronize(self._scorer.hearing.device)
+        except RuntimeError as error:
+            logger.error("The GPU can no longer be used from this process: %s", error)
+            os._exit(1)
+
+
+def warm_up(scorer: Scorer, parts: Collection[str]) -> list[Any]:
+    """`parts` are among `decoder`, `recogniser` and `encoder`. Others load when first needed."""
+    if "recogniser" in parts:
+        scorer.warm_up(decoder="decoder" in parts)
+    elif "decoder" in parts:
+        _ = scorer.hearing.voicing
+    if "encoder" in parts:
+        from reward_server.serving.stage_jobs import warm_encoder
+
+        warm_encoder(scorer)
+    return []
+
+
+def score(scorer: Scorer, rollouts: Sequence[Rollout]) -> list[Score]:
+    logger.debug("Worker %d takes %d rollouts", os.getpid(), len(rollouts))
+    return scorer.score(rollouts)
+
+
+def transcribe(scorer: Scorer, clips: Sequence[np.ndarray]) -> list[str | Score]:
+    """A transcript for each clip, or a failed score that says why it has none."""
+    results: list[str | Score] = [Score.failed("error", "The recogniser failed.")] * len(clips)
+    usable = {}
+    for row, clip in enumerate(clips):
+        try:
+            usable[row] = read_speech(clip)
+        except InputError as error:
+            results[row] = Score.failed("error", str(error))
+    for row, text in zip(usable, scorer.transcribe(usable.values()), strict=True):
+        if text is not None:
+            results[row] = text
+    return results

@@ -1,0 +1,64 @@
+"""PyTriton, set up so that rows of any lengths share a batch and a request can fail alone."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from pytriton.model_config.generator import ModelConfigGenerator
+from pytriton.models.model import Model
+from pytriton.triton import Triton, TritonConfig
+
+from reward_server.serving.launch import LOOPBACK
+
+DRAIN_SECONDS = 50  # for the requests in flight, once asked to stop
+
+
+@contextmanager
+def configured_triton(
+    host: str, ports: tuple[int, int, int], parameters: Mapping[str, str], verbose: bool
+) -> Iterator[Triton]:
+    """`ports` are HTTP, gRPC and metrics, the last on loopback. Every model gets `parameters`."""
+    # Triton's Python backend would otherwise load the system's libpython, not this one's.
+    libraries = (sysconfig.get_config_var("LIBDIR"), os.environ.get("LD_LIBRARY_PATH"))
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
+    os.environ["PYTRITON_NO_TENSORSTORE"] = "1"  # with it, one empty rollout fails its batch
+    triton = Triton(
+        config=TritonConfig(
+            http_address=host,
+            http_port=ports[0],
+            grpc_address=host,
+            grpc_port=ports[1],
+            metrics_address=LOOPBACK,
+            metrics_port=ports[2],
+            exit_timeout_secs=DRAIN_SECONDS,
+        )
+    )
+    triton._triton_server_config["log_info"] = verbose  # TritonConfig has no such field
+    plain_config, plain_files = ModelConfigGenerator.get_config, Model.get_proxy_model_files
+
+    def config(generator: ModelConfigGenerator) -> dict[str, Any]:
+        """Triton merges only requests of one shape unless told, and PyTriton cannot tell it."""
+        result = plain_config(generator)
+        for tensor in result["input"]:
+            tensor["allow_ragged_batch"] = True
+        ours = {name: {"string_value": value} for name, value in parameters.items()}
+        result.setdefault("parameters", {}).update(ours)
+        return result
+
+    def files(model: Model) -> dict[str, bytes]:
+        result, entry = plain_files(model), f"file:{model.model_version}/model.py"
+        result[entry.replace("model.py", "proxy.py")] = result[entry]
+        return result | {entry: Path(__file__).with_name("backend.py").read_bytes()}
+
+    with (
+        mock.patch.object(ModelConfigGenerator, "get_config", config),
+        mock.patch.object(Model, "get_proxy_model_files", files),
+        triton,
+    ):
+        yield triton

@@ -1,0 +1,55 @@
+"""Measure generation against transformers' own, and the time to a stream's first audio.
+
+Without --model it runs a CosyVoice at its released size with random weights.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from reward_server.commands.flags import add_scorer_flags, given_settings, positive
+from reward_server.errors import SpeechGrpoError
+from reward_server.files.atomic import write_json
+from reward_server.settings import Settings
+
+EXTRA = "train"
+LOG_PROB_LIMIT = 0.3  # the largest error against fp32; rounding to bf16 gives about 0.1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--family",
+        choices=("cosyvoice2", "cosyvoice3"),
+        default="cosyvoice2",
+        help="of random weights",
+    )
+    add("--rollouts", type=positive, default=128, metavar="N", help="(default: %(default)s)")
+    add("--tokens", type=positive, default=256, metavar="N", help="in each (default: %(default)s)")
+    add("--output", type=Path, metavar="FILE.json", help="save every figure")
+    add_scorer_flags(parser, ("model", "device", "backend", "hub"))
+
+
+def run(args: argparse.Namespace) -> None:
+    options: dict[str, Any] = {"model": args.family} | given_settings(args)
+    settings = Settings(**options)
+    from training.synthesis.benchmark import SpeechBenchmark
+
+    report = SpeechBenchmark(settings, args.model is not None).run(args.rollouts, args.tokens)
+    if args.output:
+        write_json(args.output, report)
+    ours, theirs, first = report["generate"], report["transformers_generate"], report["first_audio"]
+    print(
+        f"On {report['device']}, torch {report['torch']}:\n"
+        f"{args.rollouts} rollouts of {args.tokens} tokens take {ours:.2f} s, against {theirs:.2f} "
+        f"s with transformers: {theirs / ours:.1f} times as fast.\n"
+        f"Log-probabilities differ from fp32's by {report['log_prob_error']:.4f} on average and "
+        f"{report['largest_log_prob_error']:.4f} at most; the trainer's own differ by "
+        f"{report['trainer_log_prob_error']:.4f} on average.\n"
+        f"The first audio leaves after {1000 * min(first.values()):.0f} to "
+        f"{1000 * max(first.values()):.0f} ms, by the prompt's length."
+    )
+    if not report["largest_log_prob_error"] <= LOG_PROB_LIMIT:
+        raise SpeechGrpoError("The logits are too far from fp32's, so these times mean nothing.")

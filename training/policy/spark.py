@@ -1,0 +1,55 @@
+"""A Spark-TTS policy, which is a stock Qwen2 as released."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, Qwen2ForCausalLM
+
+from reward_server.families import Family
+from reward_server.files.checkpoints import check_tensors, read_safetensors
+from training.policy.dialect import Dialect
+from training.policy.native import losslessly_in
+from training.policy.policy import Policy, read_backbone_config, read_dialect, read_weights
+
+_HEAD, _TABLE = "lm_head.weight", "model.embed_tokens.weight"
+
+
+class SparkPolicy(Policy):
+    weights_file = "LLM/model.safetensors"
+    files = ("LLM/*",)
+
+    @classmethod
+    def from_released(cls, folder: Path, weights: Path, family: Family, base: str) -> Policy:
+        read_backbone_config(weights.parent)
+        return cls.from_hugging_face(weights.parent, read_dialect(weights.parent), base)
+
+    @classmethod
+    def from_hugging_face(cls, folder: Path, dialect: Dialect, base: str) -> Policy:
+        config, state = read_backbone_config(folder), read_weights(folder)
+        with torch.device("meta"):
+            expected = Qwen2ForCausalLM(config).state_dict()
+        if config.tie_word_embeddings:
+            del expected[_HEAD]
+            state.pop(_HEAD, None)
+        check_tensors(state, expected, folder)
+        model = Qwen2ForCausalLM.from_pretrained(
+            None, config=config, state_dict=state, dtype=torch.float32
+        )
+        sampling = dialect.sampling
+        model.generation_config = GenerationConfig(
+            do_sample=True,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            eos_token_id=dialect.ends,
+        )
+        return cls(model, dialect, base)
+
+    def _released(self, folder: Path) -> tuple[str, dict[str, Tensor]]:
+        released = read_safetensors(folder / self.weights_file)
+        ours = {k: t for k, t in self.model.state_dict().items() if k != _HEAD or k in released}
+        check_tensors(ours, released, f"the policy, for {folder},")
+        return self.weights_file, losslessly_in(released[_TABLE].dtype, ours)
