@@ -54,6 +54,15 @@ def recogniser_folder(asr: str, hub: str = "auto") -> Path:
     return _folder(asr, _RECOGNISERS, _RECOGNISER_FILES, hub)
 
 
+def same_recogniser(name: str, other: str) -> bool:
+    def place(asr: str) -> object:
+        known = (r for r in _RECOGNISERS.values() if isinstance(r, Repository) and asr in r)
+        found = _RECOGNISERS.get(asr) or next(known, Path(asr).expanduser())
+        return found.resolve() if isinstance(found, Path) else found
+
+    return place(name) == place(other)
+
+
 def _family_in(folder: Path) -> Family:
     for family in FAMILIES.values():
         if (folder / family.marker).is_file():

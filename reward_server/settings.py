@@ -23,10 +23,21 @@ class Preset:
     asr: str = "sensevoice"
     prompts: str | None = None
     suits_cpu: bool = False
+    judge: str = "paraformer"  # for evaluation
+    spells: bool = True  # its recogniser writes the right characters, and not just their sounds
     sentence_length: int = 80  # Chinese characters that the policy speaks at one go
 
 
-_PRESETS = {"mini": Preset(asr="mini", prompts=MINI_VOICES, suits_cpu=True, sentence_length=16)}
+_PRESETS = {
+    "mini": Preset(
+        asr="mini",
+        prompts=MINI_VOICES,
+        suits_cpu=True,
+        judge="mini",
+        spells=False,
+        sentence_length=16,
+    )
+}
 
 
 @dataclass(frozen=True)

@@ -71,15 +71,24 @@ def without(texts: Sequence[str], held_out: Sequence[str]) -> list[str]:
     return [text for text in texts if _letters(text) not in unseen]
 
 
-def _each_text(source: str) -> Iterator[tuple[str, str]]:
-    path = Path(source).expanduser()
+def source_path(source: str) -> Path:
     if source.startswith("mini:"):
-        path = MINI / "sentences" / f"{source.removeprefix('mini:')}.tsv"
-    is_table = path.suffix.lower() in TABLE_SUFFIXES
-    on_hub = Repository.is_id(source.partition(":")[0]) and not (is_table or path.suffix == ".txt")
-    if path.is_dir() or (on_hub and not path.exists()):
+        return MINI / "sentences" / f"{source.removeprefix('mini:')}.tsv"
+    return Path(source).expanduser()
+
+
+def is_dataset(source: str) -> bool:
+    path = source_path(source)
+    named_as_file = path.suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".lst")
+    on_hub = Repository.is_id(source.partition(":")[0]) and not named_as_file
+    return path.is_dir() or (on_hub and not path.exists())
+
+
+def _each_text(source: str) -> Iterator[tuple[str, str]]:
+    path = source_path(source)
+    if is_dataset(source):
         rows = _dataset_rows(source)
-    elif is_table:
+    elif path.suffix.lower() in TABLE_SUFFIXES:
         rows = read_table(path, TEXT_COLUMNS)
     else:
         yield from ((f"{path}, line {number}", line) for number, line in numbered_lines(path))

@@ -1,1 +1,1 @@
-"""Speech recognisers: SenseVoice through funasr, and Whisper through transformers."""
+"""Speech recognisers: SenseVoice and Paraformer from funasr, and Whisper from transformers."""

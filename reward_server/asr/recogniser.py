@@ -10,7 +10,11 @@ import torch
 from torch import Tensor
 
 from reward_server.errors import InputError
+from reward_server.files.tagged_yaml import read_tagged_yaml
 from reward_server.rewards.heard import Heard
+
+# The later two add hotwords and timestamps, which do not change a plain transcript.
+PARAFORMERS = ("Paraformer", "SeacoParaformer", "BiCifParaformer")
 
 
 class Recogniser(Protocol):
@@ -24,17 +28,28 @@ class Recogniser(Protocol):
 
 
 def load_recogniser(folder: Path, device: torch.device, half: bool, likelihood: bool) -> Recogniser:
+    kind = None
     if (folder / "config.yaml").is_file():
+        kind = read_tagged_yaml(folder / "config.yaml").get("model")
+    elif (folder / "config.json").is_file() and b'"whisper"' in (
+        folder / "config.json"
+    ).read_bytes():
+        kind = "Whisper"
+    if kind == "SenseVoiceSmall":
         from reward_server.asr.sensevoice import SenseVoice
 
         return SenseVoice.load(folder, device, half, likelihood)
-    if (folder / "config.json").is_file() and b'"whisper"' in (folder / "config.json").read_bytes():
-        if likelihood:
-            raise InputError("The likelihood term needs SenseVoice, but --asr is a Whisper.")
+    if kind != "Whisper" and kind not in PARAFORMERS:
+        raise InputError(
+            f"{folder} holds neither SenseVoiceSmall nor Paraformer (config.yaml), nor Whisper in "
+            "the transformers layout (config.json)."
+        )
+    if likelihood:
+        raise InputError(f"The likelihood term needs SenseVoice, but --asr is a {kind}.")
+    if kind == "Whisper":
         from reward_server.asr.whisper import Whisper
 
         return Whisper(folder, device, half)
-    raise InputError(
-        f"{folder} holds neither SenseVoice (config.yaml) nor Whisper in the transformers "
-        "layout (config.json)."
-    )
+    from reward_server.asr.paraformer import Paraformer
+
+    return Paraformer(folder, device)

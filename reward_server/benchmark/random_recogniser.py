@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from reward_server.asr.sensevoice import FrontEnd, SenseVoice, SenseVoiceSmall, ctc_logits
+from reward_server.asr.funasr_folder import FrontEnd
+from reward_server.asr.sensevoice import SenseVoice, SenseVoiceSmall, ctc_logits
 from reward_server.files.text import read_text
 from reward_server.settings import MINI
 

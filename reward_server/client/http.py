@@ -46,7 +46,7 @@ class RewardClient:
     def __init__(self, url: str | None = None, *, timeout: float = 600, retries: int = 5) -> None:
         if not timeout > 0 or retries < 0:
             raise InputError("timeout must be above 0, and retries at least 0.")
-        self.url = _server_root(url or os.environ.get("REWARD_SERVER_URL") or DEFAULT_URL)
+        self.url = server_root(url or os.environ.get("REWARD_SERVER_URL") or DEFAULT_URL)
         self._timeout, self._retries = timeout, retries
 
     def score(self, rollouts: Iterable[Rollout]) -> list[Score]:
@@ -178,7 +178,7 @@ def _error_message(text: str) -> str:
         return " ".join(text.split())[:300]
 
 
-def _server_root(url: str) -> str:
+def server_root(url: str) -> str:
     """Accepts `host:port`, and the whole URL of a model, as upstream's client holds it."""
     root = (url if "://" in url else f"http://{url}").partition("/v2/")[0].rstrip("/")
     try:

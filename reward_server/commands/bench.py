@@ -97,8 +97,8 @@ def describe(report: dict[str, Any]) -> str:
     gain = min(filter(None, plain)) * count / report["waveform"]
     steps = f", {report['flow_steps']} flow steps" if report["flow_steps"] else ""
     lines = [
-        f"{count} rollouts on {report['device']}, torch {report['torch']}, {report['backend']}{steps}. "
-        "Milliseconds a rollout:",
+        f"{count} rollouts on {report['device']}, torch {report['torch']}, "
+        f"{report['backend']}{steps}. Milliseconds a rollout:",
         *(f"  {name:<38}{1000 * seconds:9.2f}" for name, seconds in each.items() if seconds),
         f"Decoding is {gain:.1f} times as fast as the best way one at a time. Rewards take "
         f"{reward['seconds'] / report['waveform_on_device']:.2f} times as long as decoding.",

@@ -1,6 +1,7 @@
 """Score a file of rollouts, in this process or on a server.
 
-A row has `text` and one of `tokens` (or `code`), `completion`, `audio` or `transcript`.
+A row has `text` and one of `tokens` (or `code`), `completion`, `audio` or `transcript`. The
+same command resumes one that was stopped.
 """
 
 from __future__ import annotations
@@ -8,10 +9,8 @@ from __future__ import annotations
 import argparse
 import itertools
 import logging
-import statistics
-import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,9 +19,12 @@ from typing import Any
 from reward_server.commands.flags import add_scorer_flags, flag, given_settings
 from reward_server.errors import InputError, SpeechGrpoError
 from reward_server.extras import explain_missing
-from reward_server.files.atomic import write_json_lines
 from reward_server.files.audio import read_speech
-from reward_server.files.rollouts import read_rollouts, with_score
+from reward_server.files.journal import Journal, written_rows
+from reward_server.files.rollouts import read_rollouts, rollout_rows, with_score
+from reward_server.files.stamps import setting_stamp
+from reward_server.files.tables import Row
+from reward_server.progress import Progress
 from reward_server.records import Rollout, Score, Scoring
 from reward_server.settings import Settings
 
@@ -30,7 +32,6 @@ logger = logging.getLogger(__name__)
 
 EXTRA = "scorer"
 ROWS_A_CALL = 512
-PROGRESS_SECONDS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,30 +46,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.output.is_dir() or args.output.suffix.lower() in (".csv", ".tsv", ".parquet"):
         raise InputError(f"--output {args.output}: name a JSON Lines file, such as scores.jsonl.")
-    rows = read_rollouts(args.input)
-    scores: list[Score] = []
-
-    def scored_rows(score: Scoring) -> Iterator[dict[str, Any]]:
-        reported = time.monotonic()
+    total = sum(1 for _ in rollout_rows(args.input))
+    options = {"input": args.input, "url": args.url, **given_settings(args)}
+    work = {name: setting_stamp(value) for name, value in options.items()}
+    with _scoring(args) as score, Journal(args.output, work) as journal:
+        progress = Progress("rows", total, journal.done)
+        rows = itertools.islice(read_rollouts(args.input), journal.done, None)
         while chunk := list(itertools.islice(rows, ROWS_A_CALL)):
-            results = iter(score([item for _, item in chunk if isinstance(item, Rollout)]))
-            for row, item in chunk:
-                scores.append(next(results) if isinstance(item, Rollout) else item)
-                if scores[-1].reward is None:
-                    logger.warning("%s: %s", row.place, scores[-1].message)
-                yield with_score(row.fields, scores[-1])
-            if time.monotonic() - reported > PROGRESS_SECONDS:
-                reported = time.monotonic()
-                logger.info("Scored %d rows.", len(scores))
+            journal.add(_scored(chunk, score))
+            progress.show(journal.done)
+    _report(args.output)
 
-    with _scoring(args) as score:
-        write_json_lines(args.output, scored_rows(score))
-    counts = Counter(score.status for score in scores)
-    rewards = [score.reward for score in scores if score.reward is not None]
-    mean = f" Mean reward {statistics.fmean(rewards):.4f}." if rewards else ""
-    print(f"Wrote {args.output}: {', '.join(f'{n} {s}' for s, n in counts.most_common())}.{mean}")
-    if counts["error"] == len(scores):
-        raise SpeechGrpoError(f"No row could be scored. The first: {scores[0].message}")
+
+def _scored(
+    chunk: Sequence[tuple[Row, Rollout | Score]], score: Scoring
+) -> Iterator[dict[str, Any]]:
+    results = iter(score([item for _, item in chunk if isinstance(item, Rollout)]))
+    for row, item in chunk:
+        result = next(results) if isinstance(item, Rollout) else item
+        if result.reward is None:
+            logger.warning("%s: %s", row.place, result.message)
+        yield with_score(row.fields, result)
+
+
+def _report(output: Path) -> None:
+    counts: Counter[str] = Counter()
+    rewarded, total = 0, 0.0
+    for row in written_rows(output):
+        counts[row["status"]] += 1
+        rewarded, total = rewarded + (row["reward"] is not None), total + (row["reward"] or 0)
+    mean = f" Mean reward {total / rewarded:.4f}." if rewarded else ""
+    print(f"Wrote {output}: {', '.join(f'{n} {s}' for s, n in counts.most_common())}.{mean}")
+    if set(counts) == {"error"}:
+        first = next(written_rows(output))["message"]
+        raise SpeechGrpoError(f"No row could be scored. The first: {first}")
 
 
 @contextmanager

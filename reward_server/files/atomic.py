@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import shutil
@@ -11,7 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from reward_server.errors import InputError
+from reward_server.errors import InputError, SpeechGrpoError
+
+FULL_BYTES = 1 << 20
 
 
 @contextmanager
@@ -20,10 +23,11 @@ def atomic_path(target: Path) -> Iterator[Path]:
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp{target.suffix}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
+        with naming_a_full_disk(target):
+            yield draft
         os.replace(draft, target)
     except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror or error}.") from error
+        raise cannot_write(target, error) from error
     finally:
         if draft.is_dir():
             shutil.rmtree(draft)
@@ -38,14 +42,35 @@ def refuse_existing(folder: Path) -> None:
 
 def write_json(target: Path, value: Any) -> None:
     with atomic_path(target) as draft:
-        draft.write_text(json.dumps(value, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
+        text = json.dumps(value, ensure_ascii=False, indent=2) + "\n"
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json_lines(target: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    with atomic_path(target) as draft, draft.open("wb") as file:
+        file.writelines(map(json_line, rows))
+
+
+def json_line(row: Mapping[str, Any]) -> bytes:
     # A lone surrogate, which JSON input can hold, is written back as its JSON escape.
-    with (
-        atomic_path(target) as draft,
-        draft.open("w", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        for row in rows:
-            file.write(json.dumps(row, ensure_ascii=False, default=str) + "\n")
+    line = json.dumps(row, ensure_ascii=False, default=str) + "\n"
+    return line.encode("utf-8", errors="backslashreplace")
+
+
+def cannot_write(target: Path, error: OSError) -> InputError:
+    advice = " Free some space and run it again." * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+    return InputError(f"Cannot write {target}: {error.strerror or error}.{advice}")
+
+
+@contextmanager
+def naming_a_full_disk(target: Path) -> Iterator[None]:
+    """torch, safetensors and libsndfile each tell of one in an error of their own, or obscurely."""
+    try:
+        yield
+    except SpeechGrpoError:
+        raise
+    except Exception as error:
+        folder = next(path for path in (target, *target.absolute().parents) if path.is_dir())
+        if "No space left" in str(error) or shutil.disk_usage(folder).free < FULL_BYTES:
+            raise cannot_write(target, OSError(errno.ENOSPC, "No space left on device")) from error
+        raise

@@ -94,6 +94,15 @@ def write_wav(target: Path, samples: np.ndarray, rate: int) -> None:
         soundfile.write(draft, samples, rate, subtype="PCM_16", format="WAV")
 
 
+def audio_bytes(audio: Audio, kind: str) -> bytes:
+    """As a file of that kind, such as WAV or MP3."""
+    import soundfile
+
+    file = io.BytesIO()
+    soundfile.write(file, audio.samples.clip(-1, 1), audio.rate, format=kind)
+    return file.getvalue()
+
+
 def _check_length(seconds: float, max_seconds: float) -> None:
     if seconds > max_seconds:
         raise InputError(f"it is longer than {max_seconds:g} s")

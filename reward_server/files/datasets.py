@@ -9,10 +9,11 @@ from typing import Any
 from reward_server.errors import InputError
 
 
-def open_dataset(name: str, without_script: str) -> Any:
+def open_dataset(name: str, without_script: str, *, any_split: bool = True) -> Any:
     """A Parquet file, a data set's folder, or OWNER/NAME[:CONFIG[:SPLIT]]; `train` by default.
 
-    `without_script` is the advice for one that relies on a loading script.
+    `without_script` is the advice for one that relies on a loading script. Without
+    `any_split`, one that has several must be told which.
     """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
@@ -36,5 +37,10 @@ def open_dataset(name: str, without_script: str) -> Any:
         )
         raise InputError(f"Cannot load the data set {name}: {error}\n{hint}") from error
     if isinstance(loaded, datasets.DatasetDict):
+        if len(loaded) > 1 and not any_split:
+            raise InputError(
+                f"{name} has the splits {', '.join(map(str, loaded))}. Name one, as "
+                "OWNER/NAME::SPLIT, or give that split's folder or file."
+            )
         return loaded["train" if "train" in loaded else next(iter(loaded))]
     return loaded

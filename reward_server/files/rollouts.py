@@ -19,13 +19,17 @@ _SPEECH_COLUMNS = ("tokens", "code", "completion", "audio", "transcript")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def read_rollouts(path: Path) -> Iterator[tuple[Row, Rollout | Score]]:
-    """Each row with its rollout, or with a failed score that says what is wrong with it."""
+def rollout_rows(path: Path) -> Iterator[Row]:
     rows = read_table(path, ("text", *_SPEECH_COLUMNS))
     first = next(rows, None)
     if first is None:
         raise InputError(f"{path} has no rows.")
-    return ((row, _read_row(row, path.parent)) for row in itertools.chain([first], rows))
+    return itertools.chain([first], rows)
+
+
+def read_rollouts(path: Path) -> Iterator[tuple[Row, Rollout | Score]]:
+    """Each row with its rollout, or with a failed score that says what is wrong with it."""
+    return ((row, _read_row(row, path.parent)) for row in rollout_rows(path))
 
 
 def with_score(fields: Mapping[str, Any], score: Score) -> dict[str, Any]:
@@ -54,10 +58,10 @@ def _read_row(row: Row, folder: Path) -> Rollout | Score:
             row.cells["text"],
             **_speech(row, folder),
             pinyin=" ".join(map(str, pinyin)) if isinstance(pinyin, list) else pinyin,
-            group=None if group is None else _label(group),
-            voice=None if voice is None else _label(voice),
+            group=None if group is None else label(group),
+            voice=None if voice is None else label(voice),
             seed=None if row.get("seed") is None else _integer(row.get("seed"), "seed"),
-            truncated=_truth(row.get("truncated")),
+            truncated=truth(row.get("truncated")),
         )
     except InputError as error:
         return Score.failed("error", str(error))
@@ -95,12 +99,12 @@ def _integer(value: Any, name: str) -> int:
     raise InputError(f"{name} holds {str(value)[:40]!r}, which is not an integer.")
 
 
-def _label(value: Any) -> str:
+def label(value: Any) -> str:
     whole = isinstance(value, float) and math.isfinite(value) and value.is_integer()
     return str(int(value) if whole else value).strip()
 
 
-def _truth(value: Any) -> bool:
-    if value is not None and _label(value).lower() not in _TRUTHS:
+def truth(value: Any) -> bool:
+    if value is not None and label(value).lower() not in _TRUTHS:
         raise InputError(f"truncated is {value!r}. Give true or false.")
-    return value is not None and _TRUTHS[_label(value).lower()]
+    return value is not None and _TRUTHS[label(value).lower()]

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import csv
-import io
+import itertools
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from reward_server.errors import InputError
-from reward_server.files.text import numbered_lines, read_text
+from reward_server.files.text import each_line, numbered_lines
+from reward_server.limits import MAX_COMPLETION_CHARACTERS
 
 TABLE_SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet")
 _SEPARATORS = ",\t;"
@@ -82,17 +83,16 @@ def _json_rows(path: Path) -> Iterator[Row]:
 
 
 def _csv_rows(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
-    text = read_text(path)
-    separator, header_line, columns = _find_header(path, text, known_columns)
+    lines = each_line(path)
+    separator, header_line, columns = _find_header(path, lines, known_columns)
     named = [column_key(column) for column in columns if column]
     if len(set(named)) < len(named):
         raise InputError(f"{path}, line {header_line}: two columns have the same name.")
-    lines = text.split("\n")[header_line:]
     records: Iterator[tuple[int, list[str]]]
     if separator == "\t":  # TSV is seldom quoted, and a text may well begin with a quotation mark
         records = ((n, _tsv_cells(line)) for n, line in enumerate(lines, start=1))
     else:
-        records = _quoted_records(path, "\n".join(lines), separator, header_line)
+        records = _quoted_records(path, lines, separator, header_line)
     for number, cells in records:
         if not any(cell.strip() for cell in cells):
             continue
@@ -110,14 +110,15 @@ def _tsv_cells(line: str) -> list[str]:
         cell[1:-1].replace('""', '"')
         if len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")
         else cell
-        for cell in line.split("\t")
+        for cell in line.removesuffix("\n").split("\t")
     ]
 
 
 def _quoted_records(
-    path: Path, text: str, separator: str, lines_before: int
+    path: Path, lines: Iterable[str], separator: str, lines_before: int
 ) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_COMPLETION_CHARACTERS))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     first = 1
     try:
         for cells in reader:
@@ -129,8 +130,10 @@ def _quoted_records(
         ) from error
 
 
-def _find_header(path: Path, text: str, known: Collection[str]) -> tuple[str, int, list[str]]:
-    for number, line in enumerate(text.split("\n")[:_HEADER_SEARCH_ROWS], start=1):
+def _find_header(
+    path: Path, lines: Iterator[str], known: Collection[str]
+) -> tuple[str, int, list[str]]:
+    for number, line in enumerate(itertools.islice(lines, _HEADER_SEARCH_ROWS), start=1):
         separator = max(_SEPARATORS, key=line.count)
         cells = [cell.strip().strip('"') for cell in line.split(separator)]
         if any(column_key(cell) in known for cell in cells):

@@ -22,8 +22,7 @@ from reward_server.pipeline import Scorer
 from reward_server.records import RowError, Score
 from reward_server.recovery import start_isolated
 from reward_server.settings import LONGEST_ROLLOUT
-from reward_server.voices.build import MIN_PROMPT_SECONDS
-from reward_server.voices.clip import MAX_PROMPT_SECONDS
+from reward_server.voices.clip import MAX_PROMPT_SECONDS, MIN_PROMPT_SECONDS
 from reward_server.voicing import BATCH_TOKENS
 
 logger = logging.getLogger(__name__)

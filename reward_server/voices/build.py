@@ -13,18 +13,14 @@ from tqdm import tqdm
 
 from reward_server.codecs.prompt import PromptEncoder
 from reward_server.errors import InputError
-from reward_server.files.audio import Audio
 from reward_server.files.cache import cache_entry
 from reward_server.loading import load_encoder
 from reward_server.settings import Settings
 from reward_server.voices.bank import VERSION, Voice, VoiceBank
-from reward_server.voices.clip import Source
+from reward_server.voices.clip import MIN_PROMPT_SECONDS, Source, usable_prompt
 from reward_server.voices.sources import open_source
 
 logger = logging.getLogger(__name__)
-
-MIN_PROMPT_SECONDS = 0.5
-SILENT_RMS = 1e-4
 
 
 def settings_bank(settings: Settings, device: torch.device | None = None) -> VoiceBank:
@@ -81,14 +77,3 @@ def _encode(source: Source, encoder: PromptEncoder, count: int, seed: int) -> Vo
             if len(voices) == count:
                 break
     return VoiceBank(list(voices.values()), encoder.fingerprint, dict(skipped))
-
-
-def usable_prompt(audio: Audio) -> Audio:
-    """Raises with the reason alone; the caller knows what to call the clip."""
-    if audio.seconds < MIN_PROMPT_SECONDS:
-        raise InputError(f"it is shorter than {MIN_PROMPT_SECONDS} s")
-    if audio.samples.std() < SILENT_RMS:
-        raise InputError("it is silent")
-    # Some data sets store integer samples as floats.
-    peak = abs(audio.samples).max()
-    return Audio(audio.samples / peak, audio.rate) if peak > 2 else audio

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from reward_server.errors import InputError
 from reward_server.files.audio import Audio, read_audio
+from reward_server.files.stamps import file_stamp
 
+MIN_PROMPT_SECONDS = 0.5
 MAX_PROMPT_SECONDS = 30  # the speech tokenizer's limit
+SILENT_RMS = 1e-4
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,12 @@ class Source:
         return cls(clips, repr([(clip.name, clip.text, clip.stamp) for clip in clips]))
 
 
-def file_stamp(path: Path) -> str:
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return "absent"
-    return f"{os.path.abspath(path)}:{status.st_size}:{status.st_mtime_ns}"
+def usable_prompt(audio: Audio) -> Audio:
+    """Raises with the reason alone; the caller knows what to call the clip."""
+    if audio.seconds < MIN_PROMPT_SECONDS:
+        raise InputError(f"it is shorter than {MIN_PROMPT_SECONDS} s")
+    if audio.samples.std() < SILENT_RMS:
+        raise InputError("it is silent")
+    # Some data sets store integer samples as floats.
+    peak = abs(audio.samples).max()
+    return Audio(audio.samples / peak, audio.rate) if peak > 2 else audio

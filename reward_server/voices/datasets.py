@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import pickle
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -65,11 +66,17 @@ def _clip(row: Row, index: int, folder: Path) -> Clip:
     name = row.get(*_NAME_COLUMNS)
     if name is None:
         name = Path(listed).stem if isinstance(listed, str) else index
+    return clip_of(str(name), text, audio, folder, row.problem)
+
+
+def clip_of(name: str, text: str, audio: Any, folder: Path, problem: str | None = None) -> Clip:
+    """`audio` is a cell: a path, or audio as a data set embeds it."""
+    listed = audio.get("path") if isinstance(audio, dict) else audio
     embedded = isinstance(audio, dict) and (audio.get("bytes") or audio.get("array"))
-    if isinstance(listed, str) and not embedded and not row.problem:
-        return Clip.of_file(str(name), text, locate(listed, folder))
-    stamp = hashlib.sha256(repr(audio).encode()).hexdigest()
-    return Clip(str(name), text, partial(_read_embedded, audio, row.problem), stamp)
+    if isinstance(listed, str) and not embedded and not problem:
+        return Clip.of_file(name, text, locate(listed, folder))
+    stamp = hashlib.sha256(pickle.dumps(audio)).hexdigest()
+    return Clip(name, text, partial(_read_embedded, audio, problem), stamp)
 
 
 def _read_embedded(audio: Any, problem: str | None) -> Audio:

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from reward_server.errors import InputError
 from reward_server.files.audio import AUDIO_SUFFIXES, Audio, read_audio
+from reward_server.files.stamps import file_stamp
 from reward_server.files.tables import locate
-from reward_server.files.text import numbered_lines
-from reward_server.voices.clip import MAX_PROMPT_SECONDS, Clip, file_stamp
+from reward_server.files.text import keyed_lines
+from reward_server.voices.clip import MAX_PROMPT_SECONDS, Clip
 
 _AISHELL1_TRANSCRIPT = "aishell_transcript_v0.8.txt"
 _AISHELL1_SPEAKER = re.compile(r"S\d{4}")
@@ -72,9 +73,7 @@ def scp_clips(path: Path) -> list[Clip]:
 
 
 def _pairs(path: Path) -> Iterator[tuple[str, str]]:
-    for _, line in numbered_lines(path):
-        key, *value = line.split(maxsplit=1)
-        yield key, "".join(value)
+    return ((key, value) for _, key, value in keyed_lines(path))
 
 
 def _refuse_command() -> Audio:

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from reward_server.commands.dispatch import dispatch
-from training.commands import bench, export, import_, prepare, train
+from training.commands import bench, compare, evaluate, export, import_, prepare, speak, train
+
+COMMANDS = {
+    "train": train,
+    "evaluate": evaluate,
+    "compare": compare,
+    "speak": speak,
+    "prepare": prepare,
+    "import": import_,
+    "export": export,
+    "bench": bench,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    commands = {
-        "train": train,
-        "prepare": prepare,
-        "import": import_,
-        "export": export,
-        "bench": bench,
-    }
-    dispatch("speech-grpo", "GRPO for speech-token language models.", commands, argv)
+    dispatch("speech-grpo", "GRPO for speech-token language models.", COMMANDS, argv)

@@ -10,6 +10,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from reward_server.files.atomic import naming_a_full_disk
+
 EXTRA = "train"
 
 
@@ -40,7 +42,8 @@ def run(args: argparse.Namespace) -> None:
         if (folder.summary() or {}).get("steps") != recipe.grpo.steps:
             from training.grpo.run import train
 
-            train(recipe, split, folder)
+            with naming_a_full_disk(args.output):
+                train(recipe, split, folder)
     if folder.is_main and (summary := folder.summary()):
         _report(summary, args.output)
 
@@ -55,3 +58,5 @@ def _report(summary: dict[str, Any], output: Path) -> None:
             f"   (95% interval of the change: {low:+.4f} to {high:+.4f})"
         )
     print(f"The policy, the audio and reward.png are in {output}.")
+    if (report := output / "report.html").exists():  # a run of an earlier release has none
+        print(f"{summary['verdict']}\nThe report is {report}")

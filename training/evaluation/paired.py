@@ -9,8 +9,7 @@ import numpy as np
 
 from reward_server.errors import SpeechGrpoError
 from reward_server.records import Score
-
-RESAMPLES = 10_000
+from training.evaluation.intervals import ratio_interval
 
 
 def compare(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
@@ -31,7 +30,7 @@ def compare(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
         result["change"][name] = {
             "mean": float((new - old).mean()),
             "relative": float(new.mean() / old.mean() - 1) if old.any() else None,
-            "interval": mean_interval(new - old),
+            "interval": ratio_interval(new - old, np.ones(len(new))),
         }
     return result
 
@@ -40,10 +39,3 @@ def mean_of(scores: Sequence[Score], field: str) -> float:
     """Over the scores that have it, or NaN."""
     values = [value for score in scores if (value := getattr(score, field)) is not None]
     return float(np.mean(values)) if values else np.nan
-
-
-def mean_interval(values: np.ndarray) -> list[float]:
-    """The 95% percentile bootstrap interval of the mean."""
-    rng = np.random.default_rng(0)
-    means = [rng.choice(values, len(values)).mean() for _ in range(RESAMPLES)]
-    return [float(edge) for edge in np.quantile(means, [0.025, 0.975])]

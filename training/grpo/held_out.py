@@ -10,13 +10,17 @@ from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
 
-from reward_server.files.audio import write_wav
+from reward_server.files.audio import Audio, write_wav
+from reward_server.files.journal import written_rows
 from reward_server.files.rollouts import with_score
 from reward_server.pipeline import Scorer
 from reward_server.records import Rollout, Score
 from reward_server.settings import Settings
 from reward_server.wire import score_from_json
+from training.evaluation.figures import Run
+from training.evaluation.origin import reward_judge_warning
 from training.evaluation.paired import mean_of
+from training.evaluation.rows import measured
 from training.grpo.recipe import Recipe
 from training.grpo.reward_source import RewardSource
 from training.grpo.run_folder import RunFolder
@@ -74,6 +78,26 @@ class HeldOut:
             for n, (r, s) in enumerate(zip(rollouts, scores, strict=True))
         ]
         return mean_of(scores, "reward"), rows
+
+    def run(self, name: str, step: int) -> Run:
+        """A step's scores, for a report."""
+        stored = list(written_rows(self.file(step)))
+        rows = [
+            measured(str(row["id"]), 0, row["text"], score, truncated=row["truncated"])
+            for row, score in zip(stored, self.scores(step), strict=True)
+        ]
+
+        def audio(row: dict) -> Audio | None:
+            if self._speaker is None:
+                return None
+            fields = {key: stored[int(row["id"])][key] for key in ("text", "tokens", "voice")}
+            (samples,), rate = self._speaker.speak([Rollout(**fields)])
+            return None if samples is None else Audio(samples, rate)
+
+        judge = Settings(**self._recipe.scorer_options()).recogniser
+        if self._recipe.reward.url:
+            judge = "the reward server's"
+        return Run(name, lambda: rows, audio, judge, [reward_judge_warning(judge)])
 
     def _write_audio(self, rollouts: Sequence[Rollout], step: int) -> None:
         """The first texts, not the best. A server returns no audio, so it is decoded again here."""

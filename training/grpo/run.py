@@ -19,7 +19,9 @@ from reward_server.files.atomic import atomic_path, write_json_lines
 from reward_server.settings import Settings
 from reward_server.voices.bank import Voice
 from reward_server.voices.build import settings_bank
+from training.evaluation.comparison import Comparison
 from training.evaluation.paired import compare
+from training.evaluation.report import write_report
 from training.grpo.data import Split
 from training.grpo.held_out import HeldOut
 from training.grpo.plot import plot_run
@@ -153,4 +155,9 @@ def _finish(recipe: Recipe, policy: Policy, held_out: HeldOut, folder: RunFolder
     summary = compare(held_out.scores(0), held_out.scores(folder.step))
     summary |= {"steps": folder.step, "best": {"step": best, "reward": rewards[best]}}
     plot_run(folder.metrics(), summary, folder.plot)
+    runs = [held_out.run("the initial policy", 0), held_out.run("the trained policy", folder.step)]
+    comparison = Comparison(runs[0], runs[1], "pinyin_error_rate")
+    title = f"{recipe.model} after {folder.step} steps, on held-out texts"
+    write_report(folder.report, title, runs, [comparison], comparison.headline, folder.plot)
+    summary["verdict"] = comparison.verdict
     folder.write_summary(summary)  # last, since it marks the run as finished

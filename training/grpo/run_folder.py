@@ -42,7 +42,7 @@ class RunFolder:
         self.held_out, self.audio = path / "held_out", path / "audio"
         self.tensorboard, self._checkpoints = path / "tensorboard", path / "checkpoints"
         self._record, self._metrics = path / "run.json", path / "metrics.jsonl"
-        self._summary = path / "summary.json"
+        self._summary, self.report = path / "summary.json", path / "report.html"
         self._lock = FileLock(path / ".lock", timeout=0)
 
     def __enter__(self) -> RunFolder:
@@ -85,6 +85,7 @@ class RunFolder:
             shutil.rmtree(draft, ignore_errors=True)
         if self.step < self._recipe.grpo.steps:
             self._summary.unlink(missing_ok=True)
+            self.report.unlink(missing_ok=True)
         write_json_lines(self._metrics, [row for row in self.metrics() if row["step"] <= self.step])
         versions = {}
         for package in _PACKAGES:

@@ -25,8 +25,7 @@ from reward_server.errors import InputError, SpeechGrpoError
 from reward_server.files.audio import SPEECH_RATE, Audio, read_audio
 from reward_server.settings import Settings
 from reward_server.voices.bank import Voice
-from reward_server.voices.build import usable_prompt
-from reward_server.voices.clip import MAX_PROMPT_SECONDS
+from reward_server.voices.clip import MAX_PROMPT_SECONDS, usable_prompt
 from training.policy.dialect import Cue
 from training.policy.folders import read_policy
 from training.synthesis.loading import Loaded

@@ -1,0 +1,84 @@
+"""A JSON Lines file that is written as work goes on, and taken up again after an interruption."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from reward_server.errors import InputError
+from reward_server.files.atomic import cannot_write, json_line
+
+
+class Journal:
+    """Rows go to a `.partial` file beside `target`, which becomes it when the block ends well.
+
+    `work` is all that decides the rows, so that other work never takes up these.
+    """
+
+    def __init__(self, target: Path, work: object) -> None:
+        key = hashlib.sha256(ascii(work).encode()).hexdigest()[:8]
+        self._target, self._partial = target, target.with_name(f"{target.name}.{key}.partial")
+        self.done = 0
+
+    def __enter__(self) -> Journal:
+        try:
+            self._partial.parent.mkdir(parents=True, exist_ok=True)
+            self._file = self._partial.open("a+b", buffering=0)
+        except OSError as error:
+            raise cannot_write(self._target, error) from error
+        self._lock()
+        whole = 0
+        with self._partial.open("rb") as lines:
+            for line in lines:
+                if not line.endswith(b"}\n") or b"\0" in line:  # torn by a kill or a power cut
+                    break
+                self.done, whole = self.done + 1, whole + len(line)
+        self._file.truncate(whole)
+        return self
+
+    def add(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        lines = list(map(json_line, rows))
+        unwritten = memoryview(b"".join(lines))
+        try:
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+        except OSError as error:
+            raise cannot_write(self._target, error) from error
+        self.done += len(lines)
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._file.close()
+        if kind is None:
+            os.replace(self._partial, self._target)
+        elif not self.done:
+            self._partial.unlink()
+
+    def _lock(self) -> None:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._file.close()
+                raise InputError(f"Another command is writing {self._target}.") from None
+            except OSError:  # some network file systems have no locks
+                pass
+
+
+def written_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """Of a JSON Lines file that we wrote."""
+    number = 0
+    try:
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, start=1):  # noqa: B007 (the message names it)
+                yield json.loads(line)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise InputError(f"{path}, line {number} is damaged: {error}.") from error

@@ -1,0 +1,40 @@
+"""Compare finished evaluations of one set, each with the first."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from reward_server.errors import InputError
+
+EXTRA = "train"
+HEADLINES = ("error_rate", "seed_tts_error_rate", "pinyin_error_rate", "reward", "similarity")
+
+
+def add_verdict_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--verdict-on",
+        choices=HEADLINES,
+        help="(default: error_rate, or pinyin_error_rate for a judge that does not spell)",
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("baseline", type=Path, metavar="BASELINE", help="an evaluation's folder")
+    parser.add_argument("others", type=Path, nargs="+", metavar="OTHER")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR")
+    add_verdict_flag(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from training.evaluation.folder import RECORD, open_run, read_record
+    from training.evaluation.outputs import write_outputs
+
+    if any((args.output / name).exists() for name in (RECORD, "run.json")):
+        raise InputError(f"{args.output} has a summary of its own. Give --output a new folder.")
+    folders = [args.baseline, *args.others]
+    short = [folder.resolve().name for folder in folders]
+    names = short if len(set(short)) == len(short) else list(map(str, folders))
+    runs = [open_run(folder, name) for folder, name in zip(folders, names, strict=True)]
+    title = f"Comparison on {read_record(args.baseline)['set']}"
+    print(write_outputs(args.output, title, runs, args.verdict_on))

@@ -1,0 +1,76 @@
+"""Speech from a policy and its decoder."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from reward_server.errors import InputError
+from reward_server.files.audio import write_wav
+from reward_server.files.stamps import setting_stamp
+from reward_server.settings import Settings
+from training.evaluation.sets import Item
+from training.evaluation.speech import Attempt, Source, Speech
+from training.policy.dialect import Cue, Sampling
+from training.policy.folders import read_policy
+from training.synthesis.loading import Loaded
+from training.synthesis.synthesizer import Chunk, Request
+
+
+@dataclass(frozen=True)
+class Speaking:
+    sampling: Sampling
+    samples: int
+    zero_shot: bool  # or the policy is given the text alone, and a prompt only lends its voice
+
+
+class PolicySpeech(Source):
+    def __init__(self, model: str, name: str, settings: Settings, speaking: Speaking) -> None:
+        self.name, self.samples, self.batch = name, speaking.samples, 128
+        self._model, self._settings, self._speaking = model, settings, speaking
+        weights = Path(model, "policy") if Path(model, "run.json").is_file() else model
+        voices = setting_stamp(settings.prompts), settings.voices
+        self.identity = setting_stamp(weights), speaking, voices, settings.seed, settings.max_tokens
+
+    @cached_property
+    def _loaded(self) -> Loaded:
+        policy = read_policy(self._model, self._settings.hub)
+        # The seed is for sampling. The voices stay the same, so that runs can be paired.
+        return Loaded.of(policy, replace(self._settings, seed=0), self._speaking.sampling)
+
+    def speak(self, attempts: Sequence[Attempt], folder: Path) -> list[Speech]:
+        synthesizer, results, requests = self._loaded.synthesizer, {}, {}
+        items = {item.id: item for item, _ in attempts}  # once for all of its samples
+        cues = {name: self._cue(item) for name, item in items.items()}
+        for at, attempt in enumerate(attempts):
+            cue, text = cues[attempt.item.id], attempt.item.text
+            if isinstance(cue, Speech):
+                results[at] = cue
+            elif cue.voice is not None:
+                seeds, most = attempt.seeds(self._settings.seed), self._settings.max_tokens
+                requests[at] = Request(text, cue, cue.voice, seeds, max_tokens=most)
+        spoken = synthesizer.speak(list(requests.values()))
+        for (at, request), (chunk,) in zip(requests.items(), spoken, strict=True):
+            if not isinstance(chunk, Chunk):
+                results[at] = Speech.unscored(chunk)
+            elif chunk.fault:
+                results[at] = Speech.none(chunk.fault, chunk.truncated)
+            else:
+                file, own_prompt = attempts[at].file_in(folder), attempts[at].item.prompt
+                write_wav(file, chunk.audio, synthesizer.decoder.sample_rate)
+                speaker = None if own_prompt else request.voice.speaker
+                results[at] = Speech(file, truncated=chunk.truncated, speaker=speaker)
+        return [results[at] for at in range(len(attempts))]
+
+    def _cue(self, item: Item) -> Cue | Speech:
+        try:
+            audio = item.prompt_audio()
+        except InputError as error:
+            return Speech.unscored(error)
+        if item.prompt and audio:
+            return Cue(self._loaded.encoder(audio), item.prompt.text * self._speaking.zero_shot)
+        self._loaded.settings.prompt_source()
+        return Cue(random.Random(ascii(item.id)).choice(self._loaded.voices).prompt)
