@@ -10,6 +10,8 @@ from reward_server import Rollout, Scorer
 from reward_server.serving.launch import running_server
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if os.environ.get("PYTEST_XDIST_WORKER"):  # threads that wait for a busy core are very slow
+    os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -60,6 +60,8 @@ def vectors(name, device="cpu"):
 
 
 def relative_error(ours, expected):
-    ours, expected = torch.as_tensor(ours).double(), torch.as_tensor(expected).double()
+    ours, expected = (
+        x.double() if torch.is_tensor(x) else torch.tensor(x).double() for x in (ours, expected)
+    )
     assert ours.shape == expected.shape
     return float((ours - expected).norm() / expected.norm())

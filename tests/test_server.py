@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import aiohttp
@@ -19,7 +20,7 @@ import tritonclient.grpc as grpc
 
 from reward_server import RewardClient, RewardServerError
 from reward_server.files.audio import read_speech
-from reward_server.serving.launch import running_server
+from reward_server.serving.launch import free_ports, running_server
 from reward_server.settings import MINI
 
 
@@ -154,6 +155,25 @@ def test_sensevoice_alone_needs_no_voices_or_decoder(tmp_path):
             running, "sensevoice", WAV=audio, WAV_LENS=lengths, LANGUAGE=lengths, TEXT_NORM=lengths
         )
     assert "火车" in reply.as_numpy("TRANSCRIPTS")[0, 0].decode()
+
+
+def test_it_is_not_ready_until_its_models_are_warm(tmp_path):
+    """Its worker is held while loading, by a reward term that waits to be imported."""
+    os.mkfifo(gate := tmp_path / "gate")
+    (tmp_path / "term.py").write_text(f"open({str(gate)!r}).read(); term = print")
+    (tmp_path / "reward.toml").write_text('[custom.term]\nfunction = "term.py:term"')
+    flags = ["--model=mini", "--model-name=sensevoice", f"--reward={tmp_path}/reward.toml"]
+    ports = free_ports(3)
+
+    def ask_while_it_loads():
+        with gate.open("w"), pytest.raises(requests.ConnectionError):
+            requests.get(f"http://127.0.0.1:{ports[0]}/v2/health/ready")
+
+    with ThreadPoolExecutor() as threads:
+        asked = threads.submit(ask_while_it_loads)
+        with running_server(flags, tmp_path / "log", "sensevoice", ports) as running:
+            assert requests.get(f"{running.url}/v2/health/ready").ok
+    asked.result()
 
 
 def test_a_taken_port_is_named_before_anything_loads():

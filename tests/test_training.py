@@ -44,6 +44,10 @@ def test_a_run_with_its_own_server_leaves_what_it_promises(run):
     assert summary["change"]["texts"] == 4
     assert set(summary["before"]) == set(summary["after"]) == {"reward", "error_rate"}
     assert (output / "reward.png").read_bytes().startswith(b"\x89PNG")
+    report = (output / "report.html").read_text()
+    assert summary["verdict"] in report
+    assert report.count("data:image/png") == 1
+    assert report.count("<audio") >= 2
     assert "Ready: reward" in (output / "server.log").read_text()
     for stage in ("before", "after"):
         first = json.loads((output / f"held_out/{stage}.jsonl").read_text().splitlines()[0])
@@ -134,8 +138,10 @@ def test_every_source_of_rewards_trains_alike(run, server, tmp_path, source):
     assert [row["reward"] for row in metrics] == [row["reward"] for row in run[2]]
 
 
-def test_a_kl_penalty_loads_its_reference_model(server, tmp_path):
-    _, metrics = train(tmp_path, f"reward.url={server[0].url}", "grpo.kl=0.1")
+def test_a_kl_penalty_loads_its_reference_model_and_transformers_can_generate(server, tmp_path):
+    _, metrics = train(
+        tmp_path, f"reward.url={server[0].url}", "grpo.kl=0.1", "sampling.transformers=true"
+    )
     assert metrics[0]["kl"] == pytest.approx(0, abs=1e-6)
     assert metrics[1]["kl"] > 0
 

@@ -13,9 +13,9 @@ from reward_server.extras import explain_missing
 from reward_server.logs import configure_logging
 
 
-def dispatch(
-    program: str, description: str, commands: Mapping[str, ModuleType], argv: Sequence[str] | None
-) -> None:
+def command_parser(
+    program: str, description: str, commands: Mapping[str, ModuleType]
+) -> argparse.ArgumentParser:
     """A command's module has `add_arguments(parser)`, `run(args)` and the `EXTRA` it needs."""
     parser = argparse.ArgumentParser(prog=program, description=description)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -24,7 +24,13 @@ def dispatch(
         subparser = subparsers.add_parser(name, help=summary, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.add_argument("--verbose", action="store_true", help="log every batch")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def dispatch(
+    program: str, description: str, commands: Mapping[str, ModuleType], argv: Sequence[str] | None
+) -> None:
+    args = command_parser(program, description, commands).parse_args(argv)
     configure_logging(args.verbose)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may not have Chinese
         sys.stdout.reconfigure(errors="backslashreplace")

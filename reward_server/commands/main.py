@@ -4,10 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from reward_server.commands import bench, check, score, serve, voices
+from reward_server.commands import bench, check, score, serve, soak, voices
 from reward_server.commands.dispatch import dispatch
+
+COMMANDS = {
+    "serve": serve,
+    "score": score,
+    "voices": voices,
+    "check": check,
+    "bench": bench,
+    "soak": soak,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    commands = {"serve": serve, "score": score, "voices": voices, "check": check, "bench": bench}
-    dispatch("reward-server", "Rewards for speech-token language models.", commands, argv)
+    dispatch("reward-server", "Rewards for speech-token language models.", COMMANDS, argv)

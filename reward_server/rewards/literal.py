@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import shutil
 import string
 import unicodedata
 from collections.abc import Callable
@@ -67,7 +68,12 @@ def load_wetextprocessing() -> Callable[[str], str]:
     options = {"remove_erhua": False, "remove_interjections": False, "remove_puncts": True}
     # It ignores its options when it finds grammars in `cache_dir`, as it does in the default one.
     with cache_entry(f"wetextprocessing-{version('WeTextProcessing')}") as grammars:
-        if not grammars.exists():
-            with atomic_path(grammars) as draft:
-                Normalizer(cache_dir=str(draft), overwrite_cache=True, **options)
+        if grammars.exists():
+            try:
+                return Normalizer(cache_dir=str(grammars), **options).normalize
+            except Exception:  # the grammars' reader raises bare errors
+                logging.getLogger(__name__).warning("%s is damaged. Rebuilding it.", grammars)
+                shutil.rmtree(grammars)
+        with atomic_path(grammars) as draft:
+            Normalizer(cache_dir=str(draft), overwrite_cache=True, **options)
         return Normalizer(cache_dir=str(grammars), **options).normalize

@@ -68,6 +68,12 @@ class Packing:
             chunks=self.chunks * 2,
         )
 
+    @cached_property
+    def without_gaps(self) -> tuple[Packing, Tensor]:
+        """For work that no convolution is part of: the layout, and where its frames are here."""
+        tight = replace(Packing.of(self.lengths, 0, self.device), chunks=self.chunks)
+        return tight, self.start_index[tight.owner] + tight.position
+
     def streamed(self, cuts: Sequence[int], chunks: Sequence[int]) -> Packing:
         """The same places, with each sequence's last `cuts` frames given to the gap."""
         if not any(cuts) and not any(chunks):

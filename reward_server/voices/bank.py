@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,7 @@ class VoiceBank:
             "encoder": self.encoder,
             "voices": json.dumps([{"name": v.name, "text": v.text} for v in self.voices]),
             "skipped": json.dumps(self.skipped),
+            "checksum": self._checksum(),
         }
         with atomic_path(path) as draft:
             draft.write_bytes(safetensors.torch.save(tensors, metadata))
@@ -69,6 +71,19 @@ class VoiceBank:
                     Voice(**entry, prompt=Prompt(*(file.get_tensor(f"{i}.{p}") for p in _PARTS)))
                     for i, entry in enumerate(json.loads(metadata["voices"]))
                 ]
-                return cls(voices, metadata["encoder"], json.loads(metadata["skipped"]))
-        except (safetensors.SafetensorError, OSError, KeyError, json.JSONDecodeError) as error:
+                bank = cls(voices, metadata["encoder"], json.loads(metadata["skipped"]))
+        except InputError:
+            raise
+        except (safetensors.SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"Cannot read the voice bank {path}: {error}") from error
+        if metadata.get("checksum") not in (None, bank._checksum()):  # the first banks have none
+            raise InputError(f"Cannot read the voice bank {path}: its contents are damaged")
+        return bank
+
+    def _checksum(self) -> str:
+        digest = hashlib.sha256()
+        for voice in self.voices:
+            digest.update(ascii((voice.name, voice.text)).encode())
+            for part in _PARTS:
+                digest.update(getattr(voice.prompt, part).numpy().tobytes())
+        return digest.hexdigest()

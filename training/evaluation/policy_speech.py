@@ -19,6 +19,8 @@ from training.policy.folders import read_policy
 from training.synthesis.loading import Loaded
 from training.synthesis.synthesizer import Chunk, Request
 
+BATCH = 128
+
 
 @dataclass(frozen=True)
 class Speaking:
@@ -29,7 +31,7 @@ class Speaking:
 
 class PolicySpeech(Source):
     def __init__(self, model: str, name: str, settings: Settings, speaking: Speaking) -> None:
-        self.name, self.samples, self.batch = name, speaking.samples, 128
+        self.name, self.samples, self.batch = name, speaking.samples, BATCH
         self._model, self._settings, self._speaking = model, settings, speaking
         weights = Path(model, "policy") if Path(model, "run.json").is_file() else model
         voices = setting_stamp(settings.prompts), settings.voices

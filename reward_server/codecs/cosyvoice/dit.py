@@ -80,6 +80,13 @@ class Dit(nn.Module):
         x = _linear(torch.cat([noisy, prompt, content, speaker], dim=1), self.embed, packing)
         update = self.position1(x, packing, activation="mish")
         update = self.position2(update, packing, activation="mish")
+        if packing.fine or not isinstance(packing, Packing):  # a graph's or an engine's shapes
+            return self._transform(x, update, time, packing)
+        tight, index = packing.without_gaps  # which are a twentieth of the frames
+        velocity = self._transform(x[index], update[index], time, tight)
+        return velocity.new_zeros(len(x), MEL_BINS).index_copy_(0, index, velocity)
+
+    def _transform(self, x: Tensor, update: Tensor, time: Tensor, packing: Packing) -> Tensor:
         rates = 10000 ** -(torch.arange(self.pairs, device=x.device) / self.pairs)
         angles = packing.position[:, None] * rates
         cos, sin = angles.cos(), angles.sin()

@@ -1,0 +1,56 @@
+"""Load a server of its own with rollouts while killing its workers, and restart it once.
+
+It fails if a rollout is lost, a reward differs from the one given alone, or memory grows.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from reward_server.commands.flags import add_scorer_flags, flag, given_settings, natural, positive
+from reward_server.errors import SpeechGrpoError
+from reward_server.files.atomic import write_json
+from reward_server.settings import MINI_VOICES, Settings
+
+EXTRA = "server"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, default = parser.add_argument, " (default: %(default)s)"
+    add("--rollouts", type=positive, default=20000, metavar="N", help="5%% are bad" + default)
+    add("--clients", type=positive, default=128, metavar="N", help="at once" + default)
+    add("--kill-every", type=natural, default=60, metavar="SECONDS", help="0 for never" + default)
+    add("--minutes", type=positive, default=60, metavar="N", help="at most" + default)
+    add("--output", type=Path, metavar="FILE.json", help="save every figure")
+    add_scorer_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    options: dict[str, Any] = {"prompts": MINI_VOICES} | given_settings(args)
+    settings = Settings(**options)
+    from reward_server.soaking import Plan, Soak, failures
+
+    logging.getLogger("reward_server.client").setLevel(logging.ERROR)  # all retry at the restart
+    flags = [*(f"{flag(name)}={value}" for name, value in options.items()), "--model-name=reward"]
+    plan = Plan(args.rollouts, args.clients, args.kill_every, 60 * args.minutes)
+    with tempfile.NamedTemporaryFile(prefix="soak-", suffix=".log", delete=False) as file:
+        log = Path(file.name)
+    report = Soak(settings, flags, plan, log).run()
+    if args.output:
+        write_json(args.output, report)
+    print(
+        "{rollouts} rollouts in {seconds:.0f} s, with {kills} workers killed and one restart: "
+        "{same} got the reward that they get alone and {flipped} another; {bad} bad rows got "
+        "their status; {wrong} got a wrong one; {lost} were lost.".format(**report)
+    )
+    for number, life in enumerate(report["memory"], start=1):
+        sizes = [f"{part} {early:.0f} to {late:.0f} MiB" for part, (early, late) in life.items()]
+        print(f"Memory in server {number}: {', '.join(sizes) or 'it ran too briefly to tell'}.")
+    if found := failures(report):
+        raise SpeechGrpoError(f"The soak FAILED: {'; '.join(found)}. The server's log is {log}.")
+    log.unlink()
+    print("The soak passed.")

@@ -1,0 +1,141 @@
+"""Workers that die or hang, full disks, failed downloads, damaged caches, and a short soak."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from reference import unavailable
+
+from reward_server import Rollout, Scorer, SpeechGrpoError
+from reward_server.commands.main import main
+from reward_server.serving.launch import free_ports
+from reward_server.serving.pool import WorkerPool
+from reward_server.serving.worker import Duty, local_workers
+from reward_server.settings import MINI, Settings
+from reward_server.soaking import failures
+
+TERM = """
+import os, time
+def term(text, **_):
+    if text == "死":
+        os._exit(9)
+    if text == "停" or text.startswith("慢"):
+        time.sleep(1000 if text == "停" else len(text))
+    return 1
+"""
+
+
+def misbehaving_reward(folder):
+    (folder / "term.py").write_text(TERM)
+    (folder / "reward.toml").write_text('[custom.term]\nfunction = "term.py:term"')
+    return str(folder / "reward.toml")
+
+
+def test_a_row_that_kills_or_hangs_a_worker_twice_fails_alone(tmp_path):
+    settings = Settings("mini", reward=misbehaving_reward(tmp_path))
+    (worker,) = local_workers(settings, ["cpu"], Duty(timeout=2), verbose=False)
+
+    def scores(texts):
+        return pool.score([Rollout(text, transcript=text) for text in texts])
+
+    with WorkerPool([worker]) as pool:
+        good, deadly, other = scores("好死早")
+        assert (good.reward, deadly.reward, other.reward) == (1, None, 1)
+        assert "ended a worker twice" in deadly.message
+        assert "no answer in 2 s" in scores("停")[0].message
+        assert scores("好")[0].reward == 1
+        replaced = worker.replacements
+        os.kill(worker._process.pid, signal.SIGSTOP)  # so that even sending to it blocks
+        assert {score.reward for score in scores(["好" * 99 + str(n) for n in range(400)])} == {1}
+        assert worker.replacements == replaced + 1
+        (tmp_path / "term.py").unlink()
+        with pytest.raises(SpeechGrpoError, match="new workers failed to load"):
+            scores("死")
+
+
+def test_a_full_disk_gives_one_message(tmp_path):
+    if subprocess.run(["unshare", "--map-root-user", "--mount", "true"]).returncode:
+        unavailable("no mount namespace can be made here")
+    (tmp_path / "in.csv").write_text("text,transcript\n" + "你好,你好\n" * 600)
+    (tmp_path / "disk").mkdir()
+    script = """
+from reward_server.commands.main import main as server
+from training.commands.main import main as grpo
+for main, line in (
+    (grpo, "import mini --output disk/policy"),
+    (server, "voices --model mini --output disk/bank.safetensors"),
+    (grpo, "speak 他以为自己很了不起。 --model mini --output disk/a.wav"),
+    (server, "score in.csv --output disk/out.jsonl"),
+):
+    try:
+        main(line.split())
+    except SystemExit as end:
+        print(end)
+print(__import__("os").listdir("disk"))
+"""
+    mounted = ["sh", "-c", 'mount -t tmpfs -o size=32k none disk && exec "$@"', "sh"]
+    command = ["unshare", "--map-root-user", "--mount", *mounted, sys.executable, "-c", script]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    *messages, left = result.stdout.splitlines() or [result.stderr]
+    assert ["No space left on device. Free some" in line for line in messages] == [True] * 4, result
+    assert (left, "Traceback" in result.stderr) == ("[]", False)
+
+
+def test_a_failed_download_gives_one_message(tmp_path):
+    nowhere = {"HF_ENDPOINT": f"http://127.0.0.1:{free_ports(1)[0]}", "HF_HOME": str(tmp_path)}
+    command = ["voices", "--model=spark", "--hub=huggingface", f"--prompts={MINI}/voices"]
+    result = subprocess.run(
+        [sys.executable, "-m", "reward_server", *command],
+        env=os.environ | nowhere,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert "download the folder yourself" in result.stderr
+
+
+@pytest.mark.parametrize("missing", [True, False], ids=["missing", "truncated"])
+@pytest.mark.parametrize(
+    ("family", "file"),
+    [
+        *(
+            ("spark", file)
+            for file in ("BiCodec/model.safetensors", "wav2vec2-large-xlsr-53/pytorch_model.bin")
+        ),
+        *(("cosyvoice3", file) for file in ("hift.pt", "campplus.onnx")),
+    ],
+)
+def test_a_missing_or_truncated_checkpoint_is_named(small, tmp_path, family, file, missing):
+    path = shutil.copytree(small(family), tmp_path / "model") / file
+    path.unlink() if missing else path.write_bytes(path.read_bytes()[:5000])
+    scorer = Scorer(tmp_path / "model", prompts=MINI / "voices/c1.flac", asr="mini", device="cpu")
+    with pytest.raises(SpeechGrpoError, match=f"(?s){file.partition('/')[0]}.*Download"):
+        scorer.warm_up()
+
+
+def test_two_processes_share_a_cache_and_a_damaged_one_is_rebuilt(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SPEECH_GRPO_CACHE", str(tmp_path))
+    command = [sys.executable, "-m", "reward_server", "voices", "--model=mini"]
+    both = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+    assert both[0].communicate()[0] == both[1].communicate()[0] != b""
+    (bank,) = tmp_path.rglob("*.safetensors")
+    whole = bank.read_bytes()
+    for damaged in (whole[:999], whole[:-999] + bytes(999)):
+        bank.write_bytes(damaged)
+        main(["voices", "--model=mini"])
+        assert bank.read_bytes()[-999:] == whole[-999:]
+    assert caplog.text.count("Rebuilding it") == 2
+
+
+def test_a_short_soak(tmp_path):
+    flags = ["--model=mini", "--device=cpu", "--rollouts=240", "--clients=32", "--minutes=4"]
+    main(["soak", *flags, "--kill-every=3", f"--output={tmp_path}/soak.json"])
+    report = json.loads((tmp_path / "soak.json").read_text())
+    assert report["same"] + report["flipped"] + report["bad"] == 240
+    assert min(report["kills"], report["bad"]) > 0
+    leaking = {"lost": 1, "flipped": 5, "memory": [{"worker": [100, 111]}]}
+    assert len(failures(report | leaking)) == 3
