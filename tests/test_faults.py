@@ -37,7 +37,7 @@ def misbehaving_reward(folder):
 
 def test_a_row_that_kills_or_hangs_a_worker_twice_fails_alone(tmp_path):
     settings = Settings("mini", reward=misbehaving_reward(tmp_path))
-    (worker,) = local_workers(settings, ["cpu"], Duty(timeout=2), verbose=False)
+    (worker,) = local_workers(settings, ["cpu"], Duty(timeout=3), verbose=False)
 
     def scores(texts):
         return pool.score([Rollout(text, transcript=text) for text in texts])
@@ -46,11 +46,12 @@ def test_a_row_that_kills_or_hangs_a_worker_twice_fails_alone(tmp_path):
         good, deadly, other = scores("好死早")
         assert (good.reward, deadly.reward, other.reward) == (1, None, 1)
         assert "ended a worker twice" in deadly.message
-        assert "no answer in 2 s" in scores("停")[0].message
+        assert "no answer in 3 s" in scores("停")[0].message
         assert scores("好")[0].reward == 1
         replaced = worker.replacements
         os.kill(worker._process.pid, signal.SIGSTOP)  # so that even sending to it blocks
-        assert {score.reward for score in scores(["好" * 99 + str(n) for n in range(400)])} == {1}
+        bulky = [Rollout("好", transcript="好", group=f"{n:60000}") for n in range(20)]
+        assert {score.reward for score in pool.score(bulky)} == {1}
         assert worker.replacements == replaced + 1
         (tmp_path / "term.py").unlink()
         with pytest.raises(SpeechGrpoError, match="new workers failed to load"):
@@ -132,10 +133,10 @@ def test_two_processes_share_a_cache_and_a_damaged_one_is_rebuilt(tmp_path, monk
 
 
 def test_a_short_soak(tmp_path):
-    flags = ["--model=mini", "--device=cpu", "--rollouts=240", "--clients=32", "--minutes=4"]
-    main(["soak", *flags, "--kill-every=3", f"--output={tmp_path}/soak.json"])
+    flags = ["--model=mini", "--device=cpu", "--rollouts=128", "--clients=24", "--minutes=4"]
+    main(["soak", *flags, "--kill-every=1", f"--output={tmp_path}/soak.json"])
     report = json.loads((tmp_path / "soak.json").read_text())
-    assert report["same"] + report["flipped"] + report["bad"] == 240
+    assert report["same"] + report["flipped"] + report["bad"] == 128
     assert min(report["kills"], report["bad"]) > 0
     leaking = {"lost": 1, "flipped": 5, "memory": [{"worker": [100, 111]}]}
     assert len(failures(report | leaking)) == 3

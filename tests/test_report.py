@@ -49,4 +49,5 @@ def test_it_plays_its_audio_loads_nothing_and_shows_markup_as_text(browser, tmp_
     assert page.title() != "ran"
     assert HOSTILE in page.locator("article h3").first.inner_text()
     assert "between <i>old and new" in page.locator(".verdict").inner_text()
+    assert page.locator(".clear").count() == 0  # one text cannot make a change clear
     assert page.locator("article del").count() > 0

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reward_server.files.audio import Audio
+from reward_server.settings import Settings
 from training.evaluation.intervals import ratio_interval
 from training.evaluation.rows import COUNTED
 
@@ -57,6 +58,11 @@ class Run:
     audio: Callable[[Row], Audio | None]
     judge: str | None = None
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def spells(self) -> bool:
+        """Whether its judge writes the right characters, and not just their sounds."""
+        return Settings(str(self.judge)).preset.spells
 
     @cached_property
     def table(self) -> Table:

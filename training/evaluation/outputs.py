@@ -8,15 +8,10 @@ from typing import Any
 
 from reward_server.errors import InputError
 from reward_server.files.atomic import write_json
-from reward_server.settings import Settings
 from training.evaluation.comparison import Comparison, all_warnings
 from training.evaluation.figures import FIGURES, Run
 from training.evaluation.report import write_report
 from training.evaluation.rows import VERSION
-
-
-def usual_headline(judge: str | None) -> str:
-    return "error_rate" if Settings(str(judge)).preset.spells else "pinyin_error_rate"
 
 
 def write_outputs(
@@ -24,7 +19,7 @@ def write_outputs(
 ) -> str:
     """Each run after the first is compared with it. Returns what to print."""
     *earlier, last = runs
-    headline = headline or usual_headline(last.judge)
+    headline = headline or ("error_rate" if last.spells else "pinyin_error_rate")
     if headline not in last.table.figures:
         raise InputError(f"{last.name} has no {headline} for a verdict.")
     comparisons = [Comparison(runs[0], run, headline) for run in runs[1:]]

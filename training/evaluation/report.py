@@ -53,6 +53,7 @@ def write_report(
         runs=runs,
         comparisons=comparisons,
         headline=headline,
+        spells=runs[-1].spells,
         warnings=all_warnings(runs, comparisons),
         figures={name: FIGURES[name] for name in names},
         curves=curves and _data_url("image/png", curves.read_bytes()),

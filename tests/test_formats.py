@@ -1,0 +1,53 @@
+"""Files as the first release stored them. Never make these again: add a version beside them."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from reward_server.commands.main import main as reward_server
+from reward_server.files.journal import written_rows
+from training.commands.main import main
+from training.policy.folders import read_policy
+
+
+@pytest.fixture(autouse=True)
+def stored(tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).parent / "data/formats/version-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_score_file_is_scored_alike_with_its_voice_bank_and_reward_file():
+    flags = "--model=mini --device=cpu --prompts=bank.safetensors --reward=reward.toml"
+    reward_server(["score", "scores.jsonl", "--output=again.jsonl", *flags.split()])
+    old, new = (list(written_rows(Path(name))) for name in ("scores.jsonl", "again.jsonl"))
+    assert [row["reward"] for row in new] == [row["reward"] for row in old]
+    assert (new[0]["voice"], new[2]["reward"]) == ("c1", 0.5)
+
+
+def test_a_policy_folder_keeps_every_weight():
+    head = read_policy("tiny").model.lm_head.weight
+    rows = head[head.any(1)]
+    assert rows.flatten().equal((torch.arange(6564 * 8) % 7 - 3) / 8)
+
+
+def test_a_run_resumes_from_its_recipe(capsys):
+    main(["train", "recipe.toml", "--output=run"])
+    assert "held-out texts" in capsys.readouterr().out
+    first = Path("run/metrics.jsonl").read_text()
+    main(["train", "recipe.toml", "--output=run", "--set=grpo.steps=2"])
+    assert Path("run/metrics.jsonl").read_text().startswith(first)
+    assert json.loads(Path("run/summary.json").read_text())["steps"] == 2
+
+
+def test_an_evaluation_is_compared_and_a_manifest_evaluated():
+    main(["compare", "evaluation", "./evaluation", "--output=both"])
+    assert (
+        json.loads(Path("both/summary.json").read_text())["figures"]["error_rate"]["value"] == 1 / 9
+    )
+    Path("set.txt").write_text("你好。")
+    main(["evaluate", "set.txt", "--audio=manifest.json", "--asr=mini", "--output=heard"])
+    assert [row["status"] for row in written_rows(Path("heard/utterances.jsonl"))] == ["ok"]
