@@ -11,10 +11,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from reward_server import InputError, RewardClient, RewardServerError, Rollout
-from reward_server.client import compute_score
+from reward_server import InputError, RewardClient, RewardServerError, Rollout, Score
+from reward_server.client import compute_score, compute_score_async
 from reward_server.serving.launch import free_ports
 from reward_server.settings import MINI
+from reward_server.wire import score_to_json
 
 HELLO = Rollout("你好", transcript="你好")
 
@@ -148,3 +149,19 @@ def test_it_imports_nothing_heavy():
         "assert not {'torch', 'pytriton', 'transformers', 'filelock'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("completion", "truncated"),
+    [
+        ("<|s_1|>" * 3, 1),
+        ("<|s_1|>" * 2 + "<|eos1|>", 0),
+        ("<|bicodec_global_1|>" + "<|bicodec_semantic_1|>" * 2, 1),
+        ("<|bicodec_semantic_1|>" * 2 + "<|im_end|>", 0),
+    ],
+)
+def test_verl_is_told_of_a_rollout_that_reached_its_limit(completion, truncated):
+    details = score_to_json(Score.failed("empty", "Nothing was said."))
+    with scripted_server((200, json.dumps({"outputs": [{"data": [details]}]}))) as (url, _):
+        call = compute_score_async("set", completion, "你好", url=url, max_tokens=3)
+        assert asyncio.run(call)["truncated"] == truncated

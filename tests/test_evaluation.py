@@ -296,3 +296,11 @@ def test_a_folder_of_audio_and_a_manifest(clips, tmp_path):
         assert [row["pinyin_error_rate"] > 0.5 for row in rows] == errors
     with pytest.raises(SystemExit, match="no audio for any id"):
         evaluate(tmp_path / "set.txt", tmp_path / "none", f"--audio={clips}", *flags)
+
+
+def test_a_baseline_of_another_family_gets_no_similarity_from_the_wrong_network(small, tmp_path):
+    flags = "--model=mini", f"--baseline={small('spark')}", "--limit=2", "--max-tokens=60"
+    summary, _ = evaluate("mini:held_out", tmp_path, *flags, f"--prompts={MINI / 'voices'}")
+    assert "similarity" in summary["figures"]
+    assert summary["others"][0]["no_audio"] < 2
+    assert "similarity" not in summary["others"][0]["figures"]

@@ -1,5 +1,6 @@
 """The pipeline on a GPU, with mini. The real-size parity tests are in test_decoder_parity.py."""
 
+import contextlib
 import importlib.util
 import statistics
 from dataclasses import replace
@@ -120,3 +121,17 @@ def test_tensorrt_takes_rows_within_each_profile_and_beyond_both(readings):
     prompts = [next(iter(voicing.prompts.values()))] * len(tokens)
     assert voicing.decoding.backend == "tensorrt"
     assert voicing.decoding.parity(tokens, prompts).mel < 5e-3
+
+
+def ruin_the_gpu(scorer, rows):
+    """An index past the end sets off a device-side assert, which lasts as long as the process."""
+    with contextlib.suppress(RuntimeError):
+        return torch.arange(4, device="cuda")[torch.tensor(rows, device="cuda")].tolist()
+    return [None] * len(rows)
+
+
+def test_a_worker_whose_cuda_context_is_lost_is_replaced():
+    with WorkerPool(local_workers(Settings("mini"), ["cuda:0"], Duty(), verbose=False)) as pool:
+        (failed,) = pool.run(ruin_the_gpu, [99], [1])
+        assert "ended a worker twice" in failed.message
+        assert pool.run(ruin_the_gpu, [3], [1]) == [3]

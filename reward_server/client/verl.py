@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from reward_server.client.http import RewardClient
 from reward_server.errors import RewardServerError
 from reward_server.records import Rollout, Score
+
+_STOP = re.compile(r"<\|(?:eos\d|im_end|endoftext)\|>")
 
 
 def compute_score(
@@ -42,9 +45,10 @@ async def compute_score_async(
 ) -> dict[str, float]:
     """As `compute_score`, with figures for verl to log. An outage is waited out for `timeout` s.
 
-    A rollout of `max_tokens` speech tokens counts as truncated, since verl does not say.
+    A rollout of `max_tokens` tokens and no stop counts as truncated, since verl does not say.
     """
-    truncated = max_tokens is not None and solution_str.count("<|s_") >= max_tokens
+    written = solution_str.count("<|") - len(_STOP.findall(solution_str))
+    truncated = max_tokens is not None and written >= max_tokens
     rollout = Rollout(ground_truth, completion=solution_str, truncated=truncated)
     (score,) = await RewardClient(url, timeout=timeout, retries=10**6).score_async([rollout])
     return {

@@ -29,7 +29,8 @@ class Origin:
         path = Path(os.path.abspath(Path(model).expanduser()))
         is_run = (path / "run.json").is_file()
         saved = _json(path / ("policy/config.json" if is_run else "config.json"))
-        base = saved.get("speech_grpo", {}).get("base", Settings.model if saved else model)
+        converted = any(path.glob("model*.safetensors")) and not (path / "llm.pt").exists()
+        base = saved.get("speech_grpo", {}).get("base", Settings.model if converted else model)
         if is_run and os.path.isabs(base) and not os.path.isdir(base):
             base = str(path / "export")
         around = (path, *path.parents[:2]) if path.exists() else ()

@@ -43,6 +43,12 @@ class PolicySpeech(Source):
         # The seed is for sampling. The voices stay the same, so that runs can be paired.
         return Loaded.of(policy, replace(self._settings, seed=0), self._speaking.sampling)
 
+    @property
+    def _shares_base(self) -> bool:
+        """With the judge, whose speaker network cannot compare another model's vectors."""
+        bases = self._loaded.settings.model, self._settings.model
+        return len({Path(base).expanduser().resolve() for base in bases}) == 1
+
     def speak(self, attempts: Sequence[Attempt], folder: Path) -> list[Speech]:
         synthesizer, results, requests = self._loaded.synthesizer, {}, {}
         items = {item.id: item for item, _ in attempts}  # once for all of its samples
@@ -63,7 +69,7 @@ class PolicySpeech(Source):
             else:
                 file, own_prompt = attempts[at].file_in(folder), attempts[at].item.prompt
                 write_wav(file, chunk.audio, synthesizer.decoder.sample_rate)
-                speaker = None if own_prompt else request.voice.speaker
+                speaker = request.voice.speaker if self._shares_base and not own_prompt else None
                 results[at] = Speech(file, truncated=chunk.truncated, speaker=speaker)
         return [results[at] for at in range(len(attempts))]
 
