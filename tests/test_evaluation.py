@@ -152,18 +152,27 @@ def simulated(rng, lengths, hardness):
     return rng.binomial(lengths, np.where(rng.random(len(lengths)) < 0.02, 0.3, hardness))
 
 
-@pytest.mark.parametrize("paired", [False, True])
-def test_the_interval_covers_the_truth_95_times_in_100(paired, monkeypatch):
+@pytest.mark.parametrize("eased", [None, 0.8, 1.0], ids=["alone", "better", "equal"])
+def test_the_interval_covers_the_truth_95_times_in_100(eased, monkeypatch):
     monkeypatch.setattr(intervals, "MOST_RESAMPLES", 1000)
+    interval = intervals.change_interval if eased else intervals.ratio_interval
     rng, covered = np.random.default_rng(0), []
     for _ in range(1000):
         lengths, hardness = rng.integers(10, 40, 300), rng.gamma(1, 0.015, 300)
         errors, truth = simulated(rng, lengths, hardness), 0.02 * 0.3 + 0.98 * 0.015
-        if paired:
-            errors, truth = simulated(rng, lengths, 0.8 * hardness) - errors, -0.2 * 0.98 * 0.015
-        low, high = intervals.ratio_interval(errors, lengths)
+        if eased:
+            errors = simulated(rng, lengths, eased * hardness) - errors
+            truth = (eased - 1) * 0.98 * 0.015
+        low, high = interval(errors, lengths)
         covered.append(low <= truth <= high)
     assert 0.93 <= np.mean(covered) <= 0.97
+
+
+@pytest.mark.parametrize("changes", [[0], [3], [0, 0], [1, 0], [0] * 99 + [1], [0.1] * 7])
+def test_an_interval_of_next_to_nothing_is_finite_and_holds_the_value(changes):
+    for interval in (intervals.ratio_interval, intervals.change_interval):
+        low, high = interval(np.array(changes, float), np.ones(len(changes)))
+        assert -10 < low - 1e-9 <= np.mean(changes) <= high + 1e-9 < 10
 
 
 def run_of(name, transcripts, text="你好世界"):

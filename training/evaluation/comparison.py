@@ -11,7 +11,7 @@ import numpy as np
 
 from reward_server.errors import InputError
 from training.evaluation.figures import FIGURES, Run
-from training.evaluation.intervals import ratio_interval
+from training.evaluation.intervals import change_interval
 
 FEWEST_CHANGED_TEXTS = 6  # five that all go one way happen by chance once in sixteen times
 
@@ -43,7 +43,7 @@ class Comparison:
             new = self.other.table.parts(name)[:, self.pairs[1]]
             if (both := (old[1] > 0) & (new[1] > 0)).any():
                 change, size = (new[0] - old[0])[both], old[1][both]
-                low, high = ratio_interval(change, size)
+                low, high = change_interval(change, size)
                 enough = int((np.abs(change) > 1e-12).sum()) >= FEWEST_CHANGED_TEXTS
                 differences[name] = {
                     "baseline": float(old[0][both].sum() / size.sum()),

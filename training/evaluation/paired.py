@@ -9,7 +9,7 @@ import numpy as np
 
 from reward_server.errors import SpeechGrpoError
 from reward_server.records import Score
-from training.evaluation.intervals import ratio_interval
+from training.evaluation.intervals import change_interval
 
 
 def compare(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def compare(before: Sequence[Score], after: Sequence[Score]) -> dict[str, Any]:
         result["change"][name] = {
             "mean": float((new - old).mean()),
             "relative": float(new.mean() / old.mean() - 1) if old.any() else None,
-            "interval": ratio_interval(new - old, np.ones(len(new))),
+            "interval": change_interval(new - old, np.ones(len(new))),
         }
     return result
 
