@@ -1,4 +1,4 @@
-# A reward server for NVIDIA GPUs. This file is linted, but has not been built or run.
+# A reward server for NVIDIA GPUs. This file is linted with dockerfile-utils, but has not been built or run.
 #
 #   docker build -t speech-grpo .
 #   docker run --gpus all --shm-size 2g -p 127.0.0.1:8000-8002:8000-8002 \

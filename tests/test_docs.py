@@ -1,0 +1,103 @@
+"""The manual: its links hold, and its commands, code and TOML work as they are shown."""
+
+import re
+import shlex
+import shutil
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from reward_server.commands import main as reward_server
+from reward_server.commands.dispatch import command_parser
+from reward_server.files.atomic import write_json_lines
+from reward_server.rewards.config import load_reward
+from reward_server.settings import MINI
+from training.commands import main as speech_grpo
+from training.grpo.recipe import Recipe, load_recipe
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "recipes/mini/README.md"]
+PROGRAMS = {"reward-server": reward_server, "speech-grpo": speech_grpo}
+# Only parsed here. Tests of their own start servers, and verl makes the folder `merged`.
+NOT_RUN = re.compile(r" serve | soak |--ray-address|:8091|export merged|whisper-small")
+TEXTS = ["今天天气很好。", "我昨天在家里看书。", "他不喜欢吃鱼。", "你想喝什么？"]
+SHORT_RUN = ("grpo.steps=1", "grpo.texts_per_step=1", "sampling.max_tokens=60", "device=cpu")
+SHORT_RUN += ("reward.mode=in-process", "reward.asr=mini", "reward.voices=2", "data.held_out=")
+
+
+def blocks(page, language):
+    found = re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    return list(map(textwrap.dedent, found))
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
+    return [shlex.split(line, comments=True) for line in lines if line.startswith(tuple(PROGRAMS))]
+
+
+def on_a_cpu(words, small):
+    """Mini and the small folders stand in for released models, and long jobs are cut short."""
+    words = ["mini" if word == "cosyvoice2" else word for word in words]
+    program, command, first = words[:3]
+    if command == "train":
+        model = "mini" if first == "mini" else small(first)
+        words += [f"--set={change}" for change in (f"model={model}", *SHORT_RUN)]
+    elif command == "bench":
+        size = ["--groups=1", "--scale=2"] if program == "reward-server" else ["--tokens=8"]
+        words += ["--model=mini", *size, *["--rollouts=2"] * (program == "speech-grpo")]
+    elif command == "check":
+        words += ["--voices=2"]
+    return words
+
+
+@pytest.fixture
+def desk(tmp_path, monkeypatch, readings):
+    """A folder with the files that the manual takes for granted."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(MINI / "voices", "clips")
+    Path("texts.txt").write_text("\n".join(TEXTS), "utf-8")
+    Path("texts.csv").write_text("\n".join(["text", *TEXTS]), "utf-8")
+    Path("meta.lst").write_text(f"u1|{TEXTS[0]}|clips/c1.flac\n", "utf-8")
+    rows = [{"text": rollout.text, "tokens": rollout.tokens} for rollout in readings[:2]]
+    write_json_lines(Path("rollouts.jsonl"), rows)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_pages_commands_and_code(page, desk, small, request):
+    def at_our_server(text):
+        usual = "http://127.0.0.1:8000"
+        return (
+            text.replace(usual, request.getfixturevalue("server")[0].url) if usual in text else text
+        )
+
+    for words in commands(page):
+        program = PROGRAMS[words[0]]
+        args = command_parser("", "", program.COMMANDS).parse_args(words[1:])
+        if not NOT_RUN.search(" ".join(words)):
+            program.main(list(map(at_our_server, on_a_cpu(words, small)[1:])))
+            assert getattr(args, "output", None) is None or args.output.exists()
+    for code in blocks(page, "python"):
+        exec(at_our_server(code), {})
+
+
+def test_the_recipe_and_the_reward_file_show_the_defaults(desk):
+    (recipe,), rewards = blocks(ROOT / "docs/training.md", "toml"), ROOT / "docs/rewards.md"
+    Path("recipe.toml").write_text(recipe, "utf-8")
+    own = {"data": {"train"}, "reward": {"prompts"}}
+    assert load_recipe("recipe.toml").model_dump(exclude=own) == Recipe().model_dump(exclude=own)
+
+    Path("reward.toml").write_text(*blocks(rewards, "toml"))
+    Path("mine.py").write_text(*blocks(rewards, "python"))
+    shown, default = (load_reward(name).model_dump() for name in ("reward.toml", "default"))
+    assert [key for key in shown if shown[key] != default[key]] == ["custom"]
+
+
+def test_every_link_has_its_page_and_heading():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [h.lower().replace(" ", "-") for h in headings], (page, anchor)
