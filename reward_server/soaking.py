@@ -74,7 +74,8 @@ class Soak:
 
     def run(self) -> dict[str, Any]:
         """The server is restarted halfway."""
-        started, lives = time.monotonic(), []
+        started = time.monotonic()
+        lives: list[dict[str, list[float]]] = []
         self._deadline = started + self._plan.seconds
         self._progress = Progress("rollouts", len(self._work), 0)
         with ThreadPoolExecutor(1) as thread:
