@@ -119,12 +119,14 @@ class Vocabulary:
         return Speech(tuple(codes), tuple(speaker))
 
     def _explain(self, stray: int) -> str:
-        if stray >= _UNKNOWN_CODE:
-            stray, cause = stray - _UNKNOWN_CODE, "It may come from another model family."
-        elif stray < 0:
+        spelled = stray >= _UNKNOWN_CODE
+        stray -= _UNKNOWN_CODE * spelled
+        if stray < 0:
             cause = "It looks like padding or an ignored label: send only the real tokens."
         elif stray >= self.first_hugging_face_id - self.voice_codes:
             cause = f"It looks like a Hugging Face id: subtract {self.first_hugging_face_id}."
+        elif spelled:
+            cause = "It may come from another model family."
         else:
             cause = "It may be a text token's id, or come from another model family."
         return (
