@@ -15,6 +15,7 @@ END_OF_TEXT = "<|endoftext|>"  # Qwen's own, which pads
 START, TASK = "<|sos|>", "<|task_id|>"  # of a CosyVoice prompt
 _PIECE = re.compile(r"<\|\w+\|>|\S")
 _NUMBERED = re.compile(r"<\|(\w+)_([0-9]{1,18})\|>")
+_QWEN_TEXT_TOKENS = 151643
 _UNKNOWN_CODE = 2**62  # added to a spelled number that is beyond its range, to keep it so
 
 
@@ -41,7 +42,7 @@ class Vocabulary:
     others: tuple[str, ...]
     stops: tuple[str, ...]  # among `others`, as are the next two
     not_speech_as: str  # stands for any token that has no place in a completion
-    first_hugging_face_id: int
+    first_hugging_face_id: int | None
     code_name: str = "s"
     voice_name: str = ""
     voice_codes: int = 0
@@ -123,8 +124,9 @@ class Vocabulary:
         stray -= _UNKNOWN_CODE * spelled
         if stray < 0:
             cause = "It looks like padding or an ignored label: send only the real tokens."
-        elif stray >= self.first_hugging_face_id - self.voice_codes:
-            cause = f"It looks like a Hugging Face id: subtract {self.first_hugging_face_id}."
+        elif stray >= _QWEN_TEXT_TOKENS:
+            first = self.first_hugging_face_id or f"that of {self.spellings[0]}"
+            cause = f"It looks like a Hugging Face id: subtract {first}."
         elif spelled:
             cause = "It may come from another model family."
         else:
@@ -156,7 +158,7 @@ SPARK = Vocabulary(
     others=("<|im_end|>", "<|task_tts|>", "<|start_semantic_token|>"),
     stops=("<|im_end|>",),
     not_speech_as="<|task_tts|>",
-    first_hugging_face_id=155761,
+    first_hugging_face_id=None,
     code_name="bicodec_semantic",
     voice_name="bicodec_global",
     voice_codes=4096,
