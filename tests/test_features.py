@@ -8,7 +8,8 @@ import torch
 from reference import relative_error
 from transformers import WhisperFeatureExtractor
 
-from reward_server.asr.sensevoice import SenseVoice
+from reward_server.asr.attention import QUERY_FRAMES
+from reward_server.asr.sensevoice import SenseVoice, ctc_logits
 from reward_server.audio.features import kaldi_fbank, whisper_log_mel
 from reward_server.audio.resample import resample
 from reward_server.files.audio import read_audio, read_speech
@@ -76,6 +77,21 @@ def test_transcripts_equal_those_of_automodel(clips, funasr_model, sensevoice):
     theirs = [result["text"].rpartition("|>")[2] for result in results]
     assert all(len(text) > 5 for text in theirs[: len(CLIPS)])
     assert [h.transcript for h in sensevoice.transcribe(clips, ["zh"] * len(clips))] == theirs
+
+
+def test_a_long_clip_gets_funasrs_logits_without_its_square_of_scores(
+    clips, funasr_model, sensevoice
+):
+    features, counts = sensevoice.front_end([torch.cat(clips * 9)[: 80 * 16000], clips[0]])
+    assert counts[0] > 2 * QUERY_FRAMES
+    logits, largest = [], []
+    for model in (funasr_model.model, sensevoice._exact):
+        with torch.inference_mode(), torch.profiler.profile(profile_memory=True) as profile:
+            logits.append(ctc_logits(model, features.clone(), torch.tensor(counts)))
+        softmaxes = [event for event in profile.events() if event.name == "aten::softmax"]
+        largest.append(max(event.cpu_memory_usage for event in softmaxes))
+    assert relative_error(logits[1], logits[0]) < 1e-5
+    assert largest[1] < largest[0] / 2
 
 
 def test_resampling_agrees_with_soxr_and_ignores_padding():

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from reward_server.asr.attention import attend_in_blocks
 from reward_server.asr.funasr_folder import FunasrFolder, importing_funasr
 from reward_server.errors import InputError
 from reward_server.files.text import read_text
@@ -39,6 +40,7 @@ class Paraformer:
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{folder} is not a Paraformer as released ({error!r}).") from error
         files.load_weights(self._network, spare_allowed=True)
+        attend_in_blocks(self._network.encoder)
         self._network.eval().to(device)
 
     @torch.inference_mode()

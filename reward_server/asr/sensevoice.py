@@ -14,6 +14,7 @@ import torch
 from sentencepiece import SentencePieceProcessor
 from torch import Tensor, nn
 
+from reward_server.asr.attention import attend_in_blocks
 from reward_server.asr.funasr_folder import FrontEnd, FunasrFolder, importing_funasr
 from reward_server.asr.likelihood import KEPT_PIECES, SoundLikelihood
 from reward_server.errors import InputError
@@ -47,6 +48,7 @@ class SenseVoice:
         likelihood: SoundLikelihood | None = None,
     ) -> None:
         self.front_end, self._spell, self._likelihood = front_end, spell, likelihood
+        attend_in_blocks(model.encoder)
         self._exact = self._fast = model.eval().requires_grad_(False).to(front_end.shift.device)
         if half:  # bf16, because this encoder overflows fp16
             self._fast = copy.deepcopy(model)
