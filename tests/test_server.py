@@ -1,6 +1,7 @@
 """A real Triton server, spoken to as upstream's clients speak to theirs."""
 
 import asyncio
+import contextlib
 import os
 import re
 import signal
@@ -17,6 +18,7 @@ import psutil
 import pytest
 import requests
 import tritonclient.grpc as grpc
+import tritonclient.http as http
 
 from reward_server import RewardClient, RewardServerError
 from reward_server.files.audio import read_speech
@@ -164,16 +166,28 @@ def test_it_is_not_ready_until_its_models_are_warm(tmp_path):
     (tmp_path / "reward.toml").write_text('[custom.term]\nfunction = "term.py:term"')
     flags = ["--model=mini", "--model-name=sensevoice", f"--reward={tmp_path}/reward.toml"]
     ports = free_ports(3)
+    root = f"http://127.0.0.1:{ports[0]}/v2"
 
-    def ask_while_it_loads():
+    def ask_until_ready():
         with gate.open("w"), pytest.raises(requests.ConnectionError):
-            requests.get(f"http://127.0.0.1:{ports[0]}/v2/health/ready")
+            requests.get(f"{root}/health/ready")
+        for _ in range(6000):
+            with contextlib.suppress(requests.ConnectionError):
+                if requests.get(f"{root}/health/ready").ok:
+                    with http.InferenceServerClient(f"127.0.0.1:{ports[0]}") as client:
+                        return client.infer("sensevoice", quiet).as_numpy("TRANSCRIPTS")
+            time.sleep(0.02)
 
+    arrays = {"WAV": np.zeros((1, 8000), np.float32)}
+    arrays |= dict.fromkeys(("WAV_LENS", "LANGUAGE", "TEXT_NORM"), np.zeros((1, 1), np.int32))
+    quiet = [
+        http.InferInput(name, a.shape, http.np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
+        for name, a in arrays.items()
+    ]
     with ThreadPoolExecutor() as threads:
-        asked = threads.submit(ask_while_it_loads)
-        with running_server(flags, tmp_path / "log", "sensevoice", ports) as running:
-            assert requests.get(f"{running.url}/v2/health/ready").ok
-    asked.result()
+        asked = threads.submit(ask_until_ready)
+        with running_server(flags, tmp_path / "log", "sensevoice", ports):
+            assert asked.result().shape == (1, 1)
 
 
 def test_a_taken_port_is_named_before_anything_loads():
@@ -196,9 +210,26 @@ def test_a_failure_to_load_reaches_whoever_started_the_server(tmp_path):
         pass
 
 
+# As on a busy machine: a model's second instance then asks for the first before it listens.
+# Triton's backend reads no sitecustomize, so the delay goes into the files that it is given.
+SLOW_FIRST_INSTANCE = """
+import sys
+if "serve" in sys.orig_argv:
+    from pytriton.models.model import Model
+    def generate_model(model, repository, plain=Model.generate_model):
+        plain(model, repository)
+        with (repository / model.model_name / "1" / "communication.py").open("a") as file:
+            file.write("_run = HandshakeServer.run\\n")
+            file.write("HandshakeServer.run = lambda self: time.sleep(3) or _run(self)")
+    Model.generate_model = generate_model
+"""
+
+
 def test_several_workers_share_the_work_survive_a_death_and_stop_cleanly(
-    tmp_path, scorer, readings
+    tmp_path, scorer, readings, monkeypatch
 ):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_FIRST_INSTANCE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     log, expected = tmp_path / "server.log", scorer.score(readings[:12])
     flags = ["--model=mini", "--device=cpu", "--verbose", "--model-name=token2wav_asr"]
     flags += ["--number-of-instances-per-device=2", "--number-of-devices=8", "--max-batch-size=8"]

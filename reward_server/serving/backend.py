@@ -6,14 +6,19 @@ request that is too large to be worth copying to the server's process.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
+import time
+from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as backend
 
+HANDSHAKE_SECONDS = 60
+
 proxy: Any = importlib.import_module(".proxy", __package__)
-_wrap_response = proxy._wrap_response
+_wrap_response, _handshake = proxy._wrap_response, proxy.get_config_from_handshake_server
 
 
 def _refusal(message: str) -> Any:
@@ -28,7 +33,17 @@ def _wrap_or_refuse(response: Any, *args: Any) -> Any:
     return _wrap_response(response, *args)
 
 
-proxy._wrap_response = _wrap_or_refuse
+def _patient_handshake(path: Path) -> Any:
+    """Instances start together, and PyTriton's second gives the first one try of one second."""
+    deadline = time.monotonic() + HANDSHAKE_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError, ValueError):
+            return _handshake(path)
+        time.sleep(0.05)
+    return _handshake(path)
+
+
+proxy._wrap_response, proxy.get_config_from_handshake_server = _wrap_or_refuse, _patient_handshake
 
 
 def _mebibytes(request: Any) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from pytriton.exceptions import PyTritonError
 from pytriton.model_config.generator import ModelConfigGenerator
 from pytriton.models.model import Model
-from pytriton.triton import Triton, TritonConfig
+from pytriton.triton import Triton, TritonConfig, TritonLifecyclePolicy
 
+from reward_server.errors import SpeechGrpoError
 from reward_server.serving.launch import LOOPBACK
 
 DRAIN_SECONDS = 50  # for the requests in flight, once asked to stop
@@ -37,10 +40,14 @@ def configured_triton(
             metrics_address=LOOPBACK,
             metrics_port=ports[2],
             exit_timeout_secs=DRAIN_SECONDS,
-        )
+        ),
+        # By default it would listen, and call itself ready, before the first model is bound.
+        triton_lifecycle_policy=TritonLifecyclePolicy(
+            launch_triton_on_startup=False, local_model_store=True
+        ),
     )
     triton._triton_server_config["log_info"] = verbose  # TritonConfig has no such field
-    plain_config, plain_files = ModelConfigGenerator.get_config, Model.get_proxy_model_files
+    plain_config, plain_files = ModelConfigGenerator.get_config, Model.generate_model
 
     def config(generator: ModelConfigGenerator) -> dict[str, Any]:
         """Triton merges only requests of one shape unless told, and PyTriton cannot tell it."""
@@ -51,14 +58,18 @@ def configured_triton(
         result.setdefault("parameters", {}).update(ours)
         return result
 
-    def files(model: Model) -> dict[str, bytes]:
-        result, entry = plain_files(model), f"file:{model.model_version}/model.py"
-        result[entry.replace("model.py", "proxy.py")] = result[entry]
-        return result | {entry: Path(__file__).with_name("backend.py").read_bytes()}
+    def files(model: Model, repository: Path) -> None:
+        plain_files(model, repository)
+        entry = repository / model.model_name / str(model.model_version) / "model.py"
+        entry.rename(entry.with_name("proxy.py"))
+        shutil.copyfile(Path(__file__).with_name("backend.py"), entry)
 
     with (
         mock.patch.object(ModelConfigGenerator, "get_config", config),
-        mock.patch.object(Model, "get_proxy_model_files", files),
+        mock.patch.object(Model, "generate_model", files),
         triton,
     ):
-        yield triton
+        try:
+            yield triton
+        except PyTritonError as error:
+            raise SpeechGrpoError(f"Triton failed: {error} The log above may say why.") from error
