@@ -82,3 +82,14 @@ def test_imports_point_one_way():
         if None not in (layer(name), layer(other)) and layer(other) > layer(name)
     ]
     assert upward == []
+
+
+def test_sensevoice_loads_part_of_funasr_and_leaves_the_whole_to_its_caller():
+    script = """
+import sys
+import reward_server.asr.sensevoice
+assert not {"funasr", "sklearn"} & set(sys.modules)
+from funasr.register import tables
+assert {"SenseVoiceSmall", "Paraformer"} <= set(tables.model_classes)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

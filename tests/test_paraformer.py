@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from reward_server import InputError, Scorer
-from reward_server.asr.funasr_folder import importing_funasr
+from reward_server.asr.funasr_import import importing_funasr
 from reward_server.files.atomic import write_json
 from reward_server.files.audio import read_speech
 from reward_server.settings import MINI

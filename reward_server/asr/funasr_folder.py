@@ -6,13 +6,11 @@ thread count, tolerates missing weights and runs code that a folder names.
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -20,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from reward_server.asr.funasr_import import importing_part_of_funasr
 from reward_server.audio.features import KALDI_WINDOW, kaldi_fbank, kaldi_frame_count, stack_frames
 from reward_server.errors import InputError
 from reward_server.files.checkpoints import check_tensors, read_checkpoint, required
@@ -27,14 +26,10 @@ from reward_server.files.tagged_yaml import read_tagged_yaml
 from reward_server.files.text import read_text
 from reward_server.runtime.packing import upload
 
+with importing_part_of_funasr():
+    from funasr.frontends.wav_frontend import load_cmvn
+
 _USUAL_FRONT_END = {"fs": 16000, "window": "hamming", "frame_length": 25, "frame_shift": 10}
-
-
-@contextlib.contextmanager
-def importing_funasr() -> Iterator[None]:
-    """It prints advice on ffmpeg, which we never use, and configures the root logger."""
-    with contextlib.redirect_stdout(None), mock.patch("logging.basicConfig"):
-        yield
 
 
 @dataclass(frozen=True)
@@ -78,8 +73,6 @@ class FunasrFolder:
         return required(self.path / (named or default))
 
     def front_end(self, device: torch.device) -> FrontEnd:
-        with importing_funasr():
-            from funasr.frontends.wav_frontend import load_cmvn
         options = self.config.get("frontend_conf") or {}
         if any(options.get(key, value) != value for key, value in _USUAL_FRONT_END.items()):
             raise InputError(f"{self.path} has an unusual front end, which is not supported.")
