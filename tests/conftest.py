@@ -16,6 +16,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parent / "data"
+SLOWEST = ("test_decoder_parity", "test_survival", "test_clusters", "test_faults", "test_server")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that both cores have work until the end."""
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)
 
 
 @pytest.fixture(scope="session", autouse=True)
