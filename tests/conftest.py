@@ -1,5 +1,6 @@
 import functools
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -30,6 +31,15 @@ def cache(tmp_path_factory):
         patch.setenv("SPEECH_GRPO_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PYTRITON_HOME", str(tmp_path_factory.mktemp("triton")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def log_levels():
+    """A command sets them for its whole process, which later tests share."""
+    yield
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith(("reward_server", "training")):
+            logging.getLogger(name).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -23,8 +23,8 @@ import os, time
 def term(text, **_):
     if text == "死":
         os._exit(9)
-    if text == "停" or text.startswith("慢"):
-        time.sleep(1000 if text == "停" else len(text))
+    while text == "停" or (text == "等" and os.path.exists(__file__ + ".hold")):
+        time.sleep(0.02)
     return 1
 """
 

@@ -3,6 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -115,19 +116,24 @@ def metric(running, name, **labels):
     return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
-def occupy(running, threads, text):
-    slow = threads.submit(
-        RewardClient(running.url, retries=0).score, [Rollout(text, transcript=text)]
-    )
-    while not metric(running, "speech_grpo_rows_in_flight"):
-        assert not slow.done()
-    return slow
+@contextmanager
+def occupied(capped, threads):
+    """The only worker is busy with the call that this yields, until the block ends."""
+    running, hold = capped[0], capped[1].with_name("term.py.hold")
+    hold.touch()
+    try:
+        client = RewardClient(running.url, retries=0)
+        slow = threads.submit(client.score, [Rollout("等", transcript="等")])
+        while not metric(running, "speech_grpo_rows_in_flight"):
+            assert not slow.done()
+        yield slow
+    finally:
+        hold.unlink()
 
 
 def test_a_full_queue_refuses_and_the_client_backs_off(capped, caplog):
     running, client = capped[0], RewardClient(capped[0].url, timeout=SECONDS, retries=0)
-    with ThreadPoolExecutor(41) as threads:
-        occupy(running, threads, "慢慢慢")
+    with ThreadPoolExecutor(41) as threads, occupied(capped, threads):
         waiting = [
             threads.submit(client.score, [Rollout("好", transcript="好")]) for _ in range(40)
         ]
@@ -163,9 +169,10 @@ def test_sigterm_finishes_what_is_in_flight_and_leaves_nothing(capped):
     assert log.read_text().index("is ready on cpu") < log.read_text().index("Ready: reward")
     children = psutil.Process(running.process.pid).children(recursive=True)
     shared = {m.path for p in children for m in p.memory_maps() if m.path.startswith("/dev/shm/")}
-    with ThreadPoolExecutor() as threads:
-        slow = occupy(running, threads, "慢慢慢")
+    with ThreadPoolExecutor() as threads, occupied(capped, threads) as slow:
         running.process.terminate()
+        time.sleep(2)  # for the signal to reach Triton
+        assert not slow.done()
     assert slow.result()[0].reward == 1
     assert running.process.wait(SECONDS) == 0
     psutil.wait_procs(children, 5)
