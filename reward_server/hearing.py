@@ -21,6 +21,7 @@ from reward_server.catalog import recogniser_folder
 from reward_server.codecs.prompt import PromptEncoder, speaker_of
 from reward_server.devices import choose_backend, on_device, usable_devices
 from reward_server.files.audio import SPEECH_RATE
+from reward_server.heap import release_freed_memory
 from reward_server.loading import load_decoder, load_encoder
 from reward_server.meter import Meter
 from reward_server.records import RowError
@@ -142,4 +143,5 @@ class Hearing:
                     timing = Timing.of(levels[at, : len(clip) // FRAME], len(audio[row]) / rate)
                     kept = clip.cpu().numpy() if self._reward.needs_audio else None
                     heard[row] = replace(text, timing=timing, audio=kept)
+        release_freed_memory()
         return heard

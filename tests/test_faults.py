@@ -7,11 +7,13 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from reference import unavailable
 
-from reward_server import Rollout, Scorer, SpeechGrpoError
+from reward_server import Rollout, Scorer, SpeechGrpoError, heap
 from reward_server.commands.main import main
+from reward_server.serving.jobs import JobRunner, warm_up
 from reward_server.serving.launch import free_ports
 from reward_server.serving.pool import WorkerPool
 from reward_server.serving.worker import Duty, local_workers
@@ -56,6 +58,22 @@ def test_a_row_that_kills_or_hangs_a_worker_twice_fails_alone(tmp_path):
         (tmp_path / "term.py").unlink()
         with pytest.raises(SpeechGrpoError, match="new workers failed to load"):
             scores("死")
+
+
+@pytest.mark.parametrize("where", ["worker", "scorer"])
+def test_holes_in_the_heap_go_back_to_the_system(where, scorer, readings, monkeypatch):
+    runner = JobRunner(Settings("mini"))
+
+    def work():
+        return scorer.score(readings[:1]) if where == "scorer" else runner.run(warm_up, ())
+
+    monkeypatch.setattr(heap, "TRIM_SECONDS", 0)
+    work()
+    blocks = [b"x" * 60_000 for _ in range(5000)]  # too small to get mappings of their own
+    before = psutil.Process().memory_info().rss
+    blocks = blocks[49::50]
+    work()
+    assert before - psutil.Process().memory_info().rss > 150e6
 
 
 def test_a_full_disk_gives_one_message(tmp_path):
