@@ -10,7 +10,7 @@ import torch
 import tritonclient.http as http
 from reference import relative_error
 from safetensors.torch import load_file
-from test_server import grpc_infer
+from test_server import grpc_infer, http_inputs
 from tritonclient.utils import InferenceServerException
 
 from reward_server import RewardClient, Rollout, Scorer
@@ -93,12 +93,7 @@ def test_cosyvoice3s_stages(cosyvoice3):
 
 def test_a_priority_is_taken_over_http(cosyvoice3):
     arrays = flow_prompt(cosyvoice3[2])[0] | {"target_speech_tokens": np.int32([1, 2])}
-    inputs = [
-        http.InferInput(name, [1, *a.shape], http.np_to_triton_dtype(a.dtype)).set_data_from_numpy(
-            a[None]
-        )
-        for name, a in arrays.items()
-    ]
+    inputs = http_inputs({name: array[None] for name, array in arrays.items()})
     with http.InferenceServerClient(f"127.0.0.1:{cosyvoice3[0].http_port}") as client:
         assert client.infer("token2wav", inputs, priority=3).as_numpy("mel").shape == (1, 80, 4)
         assert client.get_model_config("token2wav")["dynamic_batching"]["priority_levels"] == 100

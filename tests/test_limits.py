@@ -12,7 +12,7 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 from test_faults import misbehaving_reward
-from test_server import strings
+from test_server import http_inputs, strings
 from tritonclient import http
 from tritonclient.utils import InferenceServerException
 
@@ -40,11 +40,7 @@ def capped(tmp_path_factory):
 
 
 def infer(running, text="你好", rows=1, **arrays):
-    arrays = {"GT_TEXT": strings([text] * rows)} | arrays
-    inputs = [
-        http.InferInput(name, a.shape, http.np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
-        for name, a in arrays.items()
-    ]
+    inputs = http_inputs({"GT_TEXT": strings([text] * rows)} | arrays)
     address = f"127.0.0.1:{running.http_port}"
     with http.InferenceServerClient(address, network_timeout=SECONDS) as client:
         return client.infer("reward", inputs).as_numpy("DETAILS")[0, 0].decode()

@@ -62,6 +62,13 @@ def grpc_infer(running, model, **arrays):
         return client.infer(model, inputs)
 
 
+def http_inputs(arrays):
+    return [
+        http.InferInput(name, a.shape, http.np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
+        for name, a in arrays.items()
+    ]
+
+
 def padded(rows, dtype):
     width = max(map(len, rows))
     values = np.array([np.pad(row, (0, width - len(row))) for row in rows], dtype)
@@ -180,10 +187,7 @@ def test_it_is_not_ready_until_its_models_are_warm(tmp_path):
 
     arrays = {"WAV": np.zeros((1, 8000), np.float32)}
     arrays |= dict.fromkeys(("WAV_LENS", "LANGUAGE", "TEXT_NORM"), np.zeros((1, 1), np.int32))
-    quiet = [
-        http.InferInput(name, a.shape, http.np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
-        for name, a in arrays.items()
-    ]
+    quiet = http_inputs(arrays)
     with ThreadPoolExecutor() as threads:
         asked = threads.submit(ask_until_ready)
         with running_server(flags, tmp_path / "log", "sensevoice", ports):
