@@ -1,4 +1,4 @@
-"""Keeping a long-lived process from growing.
+"""Giving freed heap back to the system, which slows a process's growth but does not end it.
 
 Batches of ever new shapes leave holes in glibc's heap, which it would hold for good: over a
 gigabyte within ten minutes on a CPU.
