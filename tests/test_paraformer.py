@@ -2,8 +2,10 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from reference import needs_gpu
 
 from reward_server import InputError, Scorer
 from reward_server.asr.funasr_import import importing_funasr
@@ -55,8 +57,9 @@ SEACO = PLAIN | {
 }
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("config", [PLAIN, SEACO], ids=lambda config: config["model"])
-def test_transcripts_equal_funasrs(config, tmp_path):
+def test_transcripts_equal_funasrs(config, device, tmp_path):
     write_json(tmp_path / "config.yaml", config)
     write_json(tmp_path / "tokens.json", TOKENS)
     shutil.copy(MINI / "sensevoice/am.mvn", tmp_path)
@@ -68,19 +71,20 @@ def test_transcripts_equal_funasrs(config, tmp_path):
     torch.save(state, tmp_path / "model.pt")
 
     clips = [read_speech(MINI / f"voices/{name}.flac") for name in ("a1", "b2", "c1")]
+    clips.append(np.resize(np.concatenate(clips), 40 * 16000))  # attention takes it in blocks
     theirs = AutoModel(
         model=str(tmp_path),
-        device="cpu",
+        device=device,
         disable_update=True,
         disable_pbar=True,
         ncpu=torch.get_num_threads(),
         frontend_conf={"dither": 0.0},
     )
     expected = [theirs.generate(input=clip)[0]["text"].replace(" ", "") for clip in clips]
-    heard = Scorer(asr=tmp_path, device="cpu").transcribe([*clips, clips[0][:10]])
-    assert [text.replace(" ", "") for text in heard[:3]] == expected
-    assert len(set(expected)) == 3
-    assert heard[3] is not None
+    heard = Scorer(asr=tmp_path, device=device).transcribe([*clips, clips[0][:10]])
+    assert [text.replace(" ", "") for text in heard[:-1]] == expected
+    assert len(set(expected)) == len(clips)
+    assert heard[-1] is not None
 
     del state["decoder.output_layer.bias"]
     torch.save(state, tmp_path / "model.pt")
