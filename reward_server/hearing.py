@@ -21,7 +21,6 @@ from reward_server.catalog import recogniser_folder
 from reward_server.codecs.prompt import PromptEncoder, speaker_of
 from reward_server.devices import choose_backend, on_device, usable_devices
 from reward_server.files.audio import SPEECH_RATE
-from reward_server.heap import release_freed_memory
 from reward_server.loading import load_decoder, load_encoder
 from reward_server.meter import Meter
 from reward_server.records import RowError
@@ -29,6 +28,7 @@ from reward_server.recovery import start_isolated
 from reward_server.rewards.config import RewardConfig
 from reward_server.rewards.heard import Heard
 from reward_server.runtime.packing import upload
+from reward_server.runtime.shape_caches import bound_shape_caches
 from reward_server.settings import Settings
 from reward_server.voices.build import settings_bank
 from reward_server.voicing import Utterance, Voicing
@@ -42,6 +42,7 @@ Clip = tuple[np.ndarray, str]  # mono float32 at 16 kHz, and the language to lis
 
 class Hearing:
     def __init__(self, settings: Settings, reward: RewardConfig, meter: Meter) -> None:
+        bound_shape_caches()
         self._settings, self._reward, self._meter = settings, reward, meter
         self.device = torch.device(usable_devices(settings, decoding=False)[0])
         self.backend = choose_backend(settings, self.device)
@@ -143,5 +144,4 @@ class Hearing:
                     timing = Timing.of(levels[at, : len(clip) // FRAME], len(audio[row]) / rate)
                     kept = clip.cpu().numpy() if self._reward.needs_audio else None
                     heard[row] = replace(text, timing=timing, audio=kept)
-        release_freed_memory()
         return heard

@@ -7,13 +7,12 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 from reference import unavailable
 
-from reward_server import Rollout, Scorer, SpeechGrpoError, heap
+from reward_server import Rollout, Scorer, SpeechGrpoError
 from reward_server.commands.main import main
-from reward_server.serving.jobs import JobRunner, warm_up
+from reward_server.runtime.shape_caches import CAPACITIES
 from reward_server.serving.launch import free_ports
 from reward_server.serving.pool import WorkerPool
 from reward_server.serving.worker import Duty, local_workers
@@ -60,20 +59,25 @@ def test_a_row_that_kills_or_hangs_a_worker_twice_fails_alone(tmp_path):
             scores("死")
 
 
-@pytest.mark.parametrize("where", ["worker", "scorer"])
-def test_holes_in_the_heap_go_back_to_the_system(where, scorer, readings, monkeypatch):
-    runner = JobRunner(Settings("mini"))
-
-    def work():
-        return scorer.score(readings[:1]) if where == "scorer" else runner.run(warm_up, ())
-
-    monkeypatch.setattr(heap, "TRIM_SECONDS", 0)
-    work()
-    blocks = [b"x" * 60_000 for _ in range(5000)]  # too small to get mappings of their own
-    before = psutil.Process().memory_info().rss
-    blocks = blocks[49::50]
-    work()
-    assert before - psutil.Process().memory_info().rss > 150e6
+@pytest.mark.parametrize("first", ["Scorer('mini').warm_up()", "AsyncSpeaker('mini')"])
+def test_ever_new_shapes_do_not_pile_up(first):
+    """In a new process, since each library reads its setting once."""
+    script = f"""
+import psutil, torch
+from reward_server import Scorer
+from training.synthesis import AsyncSpeaker
+{first}
+weight = torch.ones(64, 64, 1, 7)
+for lengths in (range(1000, 1100), range(1100, 1600)):
+    for frames in lengths:
+        image = torch.ones(1, 1, frames, 64).permute(0, 3, 1, 2)
+        torch.conv2d(image, weight, padding=(0, 3))
+    print(psutil.Process().memory_info().rss)
+"""
+    environment = {name: value for name, value in os.environ.items() if name not in CAPACITIES}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment)
+    early, late = map(int, printed.split())
+    assert late - early < 20e6
 
 
 def test_a_full_disk_gives_one_message(tmp_path):

@@ -15,7 +15,6 @@ import numpy as np
 from reward_server.errors import InputError, SpeechGrpoError
 from reward_server.extras import explain_missing
 from reward_server.files.audio import read_speech
-from reward_server.heap import release_freed_memory
 from reward_server.meter import Usage
 from reward_server.pipeline import Scorer
 from reward_server.records import Rollout, Score
@@ -51,7 +50,6 @@ class JobRunner:
         except SpeechGrpoError as error:
             return SpeechGrpoError(str(error))  # a plain one, which any process can unpickle
         self._die_if_the_gpu_is_lost()
-        release_freed_memory()
         return Outcome(results, self._scorer.meter.take())
 
     def _die_if_the_gpu_is_lost(self) -> None:

@@ -11,6 +11,7 @@ from reward_server.codecs.prompt import Prompt, PromptEncoder
 from reward_server.decoding import Decoding
 from reward_server.devices import choose_backend, on_device, usable_devices
 from reward_server.loading import load_decoder, load_encoder
+from reward_server.runtime.shape_caches import bound_shape_caches
 from reward_server.settings import MINI_VOICES, Settings
 from reward_server.voices.bank import Voice
 from reward_server.voices.build import settings_bank, voice_bank
@@ -27,6 +28,7 @@ class Loaded:
 
     @classmethod
     def of(cls, policy: Policy, settings: Settings, sampling: Sampling | None = None) -> Loaded:
+        bound_shape_caches()
         settings = replace(settings, model=policy.base)
         policy.check_fits(settings.model, settings.hub)
         device = torch.device(usable_devices(settings, decoding=True)[0])

@@ -1,0 +1,22 @@
+"""Bounds on what torch's libraries keep for each shape of input.
+
+Nearly every batch has a new shape, so old entries are never used again. They also lie scattered
+through the heap, which keeps the space between them from being reused: at the default sizes,
+mini on a CPU grows by over a gigabyte.
+"""
+
+from __future__ import annotations
+
+import os
+
+# Enough for the convolutions that a batch repeats in every block and Euler step.
+CAPACITIES = {
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": 64,  # oneDNN's compiled kernels
+    "LRU_CACHE_CAPACITY": 16,  # torch's descriptions of them
+}
+
+
+def bound_shape_caches() -> None:
+    """Call it before any network runs, since a library reads its setting once."""
+    for variable, entries in CAPACITIES.items():
+        os.environ.setdefault(variable, str(entries))
