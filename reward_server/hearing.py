@@ -42,10 +42,10 @@ Clip = tuple[np.ndarray, str]  # mono float32 at 16 kHz, and the language to lis
 
 class Hearing:
     def __init__(self, settings: Settings, reward: RewardConfig, meter: Meter) -> None:
-        bound_shape_caches()
         self._settings, self._reward, self._meter = settings, reward, meter
         self.device = torch.device(usable_devices(settings, decoding=False)[0])
         self.backend = choose_backend(settings, self.device)
+        bound_shape_caches(self.device)
 
     @cached_property
     def voicing(self) -> Voicing:

@@ -5,12 +5,15 @@ import importlib.util
 import statistics
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
-from reward_server import Scorer
+from reward_server import RewardClient, Scorer
 from reward_server.codecs.cosyvoice.decoder import CosyVoiceDecoder
 from reward_server.commands.main import main
+from reward_server.runtime.shape_caches import FFT_PLANS
+from reward_server.serving.launch import running_server
 from reward_server.serving.pool import WorkerPool
 from reward_server.serving.worker import Duty, local_workers
 from reward_server.settings import Settings
@@ -60,6 +63,12 @@ def test_no_length_or_batch_size_compiles_a_kernel_after_warm_up(fast, readings,
     assert compiled == []
 
 
+def test_fft_plans_do_not_pile_up(fast):
+    for frames in range(2 * FFT_PLANS):
+        fast.transcribe([np.ones(16000 + 160 * frames, np.float32)])
+    assert torch.backends.cuda.cufft_plan_cache.size == FFT_PLANS
+
+
 def test_a_batch_that_runs_out_of_memory_is_split(fast, readings, caplog):
     batch = [replace(r, tokens=r.tokens * 4) for r in readings]
     whole = fast.score(batch)
@@ -95,6 +104,13 @@ def test_two_workers_share_one_gpu(readings, expected, capfd):
     ) as pool:
         assert_agree(pool.score(readings), expected)
     assert capfd.readouterr().err.count(" takes ") == 2
+
+
+def test_triton_serves_from_a_gpu(readings, expected, tmp_path):
+    pytest.importorskip("pytriton")
+    with running_server(["--model=mini"], tmp_path / "log") as server:
+        assert_agree(RewardClient(server.url).score(readings), expected)
+    assert "on cuda:0 in fp16" in (tmp_path / "log").read_text()
 
 
 def test_check_compares_the_backend_with_fp32(capsys):

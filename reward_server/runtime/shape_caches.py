@@ -9,14 +9,19 @@ from __future__ import annotations
 
 import os
 
+import torch
+
 # Enough for the convolutions that a batch repeats in every block and Euler step.
 CAPACITIES = {
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": 64,  # oneDNN's compiled kernels
     "LRU_CACHE_CAPACITY": 16,  # torch's descriptions of them
 }
+FFT_PLANS = 64  # cuFFT's, of about 55 KiB on the host each; torch would keep 4,096
 
 
-def bound_shape_caches() -> None:
+def bound_shape_caches(device: torch.device) -> None:
     """Call it before any network runs, since a library reads its setting once."""
     for variable, entries in CAPACITIES.items():
         os.environ.setdefault(variable, str(entries))
+    if device.type == "cuda":
+        torch.backends.cuda.cufft_plan_cache[device].max_size = FFT_PLANS

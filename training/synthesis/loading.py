@@ -28,10 +28,10 @@ class Loaded:
 
     @classmethod
     def of(cls, policy: Policy, settings: Settings, sampling: Sampling | None = None) -> Loaded:
-        bound_shape_caches()
         settings = replace(settings, model=policy.base)
         policy.check_fits(settings.model, settings.hub)
         device = torch.device(usable_devices(settings, decoding=True)[0])
+        bound_shape_caches(device)
         backend, dialect = choose_backend(settings, device), policy.dialect
         with on_device(device):
             decoder = load_decoder(settings, device)
