@@ -205,6 +205,25 @@ def test_a_taken_port_is_named_before_anything_loads():
     assert f"Cannot listen on 127.0.0.1:{port}".encode() in result.stderr
 
 
+def test_a_triton_that_ends_as_it_starts_is_not_waited_for(tmp_path):
+    script = """
+import socket
+from unittest import mock
+from reward_server.serving.launch import free_ports
+from reward_server.serving.triton_setup import configured_triton, start_triton
+with socket.socket() as taken:
+    taken.bind(("127.0.0.1", 0))
+    ports = (taken.getsockname()[1], *free_ports(2))
+    with configured_triton("127.0.0.1", ports, {}, False) as triton:
+        triton.connect = mock.Mock(side_effect=AssertionError)
+        start_triton(triton, "127.0.0.1", ports[0])
+"""
+    environment = os.environ | {"PYTRITON_HOME": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, env=environment)
+    assert b"Triton did not start" in result.stderr.splitlines()[-1]
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_failure_to_load_reaches_whoever_started_the_server(tmp_path):
     flags = ["--model=mini", f"--prompts={tmp_path}/absent"]
     with (

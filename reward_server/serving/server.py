@@ -23,7 +23,7 @@ from reward_server.serving.models import Models
 from reward_server.serving.pool import WorkerPool, Working
 from reward_server.serving.requests import Model, Reply, Request, row_count
 from reward_server.serving.stages import stage_models
-from reward_server.serving.triton_setup import configured_triton
+from reward_server.serving.triton_setup import configured_triton, start_triton
 from reward_server.serving.worker import Duty, local_workers
 from reward_server.settings import MINI_VOICES, Settings
 from reward_server.wire import MODEL_PARTS, REWARD_MODEL
@@ -85,7 +85,7 @@ def serve(settings: Settings, options: ServerOptions) -> None:
                 _bind(
                     triton, name, models[name], min(len(workers), MOST_INSTANCES), options, metrics
                 )
-            triton.run()
+            start_triton(triton, options.host, options.http_port)
             logger.info(
                 "Ready: %s on http://%s:%d (gRPC on %d), with %d worker(s).",
                 *(", ".join(names), options.host, *ours[:2], len(workers)),

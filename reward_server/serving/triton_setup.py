@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import shutil
+import socket
 import sysconfig
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,6 +22,7 @@ from reward_server.errors import SpeechGrpoError
 from reward_server.serving.launch import LOOPBACK
 
 DRAIN_SECONDS = 50  # for the requests in flight, once asked to stop
+START_SECONDS = 120
 
 
 @contextmanager
@@ -73,3 +76,17 @@ def configured_triton(
             yield triton
         except PyTritonError as error:
             raise SpeechGrpoError(f"Triton failed: {error} The log above may say why.") from error
+
+
+def start_triton(triton: Triton, host: str, http_port: int) -> None:
+    """As `triton.run()`, which would wait two minutes for a process that has already ended."""
+    triton._run_server()
+    deadline = time.monotonic() + START_SECONDS
+    while triton._triton_server.is_alive() and time.monotonic() < deadline:
+        with suppress(OSError):
+            socket.create_connection((host, http_port), timeout=1).close()
+            break
+        time.sleep(0.05)
+    else:
+        raise SpeechGrpoError("Triton did not start. The log above may say why.")
+    triton.connect()
