@@ -12,6 +12,7 @@ MAX_CHARACTERS = 4000  # of a text or transcript; five minutes of speech is abou
 MAX_FIELD_CHARACTERS = 65_536  # of a group, a voice's name or pinyin
 MAX_REQUEST_MIB = 128
 MAX_QUEUED_REQUESTS = 4096
+MAX_GROWTH_MIB = 4096  # of a worker's host memory
 
 
 def check_size(rollout: Rollout) -> None:

@@ -10,12 +10,15 @@ from reward_server.commands.main import main
 from reward_server.serving.launch import running_server
 
 # A term of no weight to speak of, which notes its node and once kills its own actor midway.
+# On request it leaks, once in each actor.
 TERM = """
 import os, pathlib, ray
-seen = []
+seen, kept = [], []
 def term(**row):
     folder = pathlib.Path(__file__).parent
     (folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+    if (folder / "leak").exists() and not kept:
+        kept.append(b"x" * (300 << 20))
     seen.append(row)
     if len(seen) == 5:
         try:
@@ -38,8 +41,11 @@ if __name__ == "__main__":
         flags = [f"--ray-address={cluster.address}", "--model=mini", "--device=cpu"]
         reward = f"--reward={folder}/reward.toml"
         main(["score", rollouts, f"--output={folder}/scored.jsonl", reward, *flags])
-        with running_server([*flags, "--model-name=reward"], folder / "server.log") as server:
-            main(["score", rollouts, f"--output={folder}/served.jsonl", f"--url={server.url}"])
+        flags += [reward, "--model-name=reward", "--max-growth-mib=200"]
+        with running_server(flags, folder / "server.log") as server:
+            for name in ("served", "leaking"):
+                main(["score", rollouts, f"--output={folder}/{name}.jsonl", f"--url={server.url}"])
+                (folder / "leak").touch()
     finally:
         ray.shutdown()
         cluster.shutdown()

@@ -51,10 +51,11 @@ def test_two_ray_nodes_score_as_one_process_does_though_an_actor_dies(
 ):
     log = isolated(Path(__file__).with_name("ray_cluster.py"), DATA / "true_tokens.jsonl", tmp_path)
     expected = [(score.reward, score.transcript) for score in scorer.score(readings)]
-    for name in ("scored", "served"):
+    for name in ("scored", "served", "leaking"):
         rows = map(json.loads, (tmp_path / f"{name}.jsonl").read_text().splitlines())
         assert [(row["reward"], row["transcript"]) for row in rows] == expected
     assert "A Ray actor was lost" in log
+    assert "--max-growth-mib sets. Replacing it." in (tmp_path / "server.log").read_text()
     assert len(list(tmp_path.glob("node-*"))) == 2
 
 

@@ -21,7 +21,10 @@ from reward_server.soaking import failures
 
 TERM = """
 import os, time
+kept = []
 def term(text, **_):
+    if text == "漏":
+        kept.append(b"x" * (60 << 20))
     if text == "死":
         os._exit(9)
     while text == "停" or (text == "等" and os.path.exists(__file__ + ".hold")):
@@ -57,6 +60,18 @@ def test_a_row_that_kills_or_hangs_a_worker_twice_fails_alone(tmp_path):
         (tmp_path / "term.py").unlink()
         with pytest.raises(SpeechGrpoError, match="new workers failed to load"):
             scores("死")
+
+
+def test_a_worker_that_leaks_is_replaced_between_batches(tmp_path, caplog):
+    settings = Settings("mini", reward=misbehaving_reward(tmp_path))
+    (worker,) = local_workers(settings, ["cpu"], Duty(max_growth_mib=100), verbose=False)
+    replaced = []
+    with WorkerPool([worker]) as pool:
+        for text in "漏漏好漏漏漏":  # what a worker's first batch loads does not count
+            assert pool.score([Rollout(text, transcript=text)])[0].reward == 1
+            replaced.append(worker.replacements)
+    assert replaced == [0, 0, 0, 1, 1, 1]
+    assert "past the 100 that --max-growth-mib sets" in caplog.text
 
 
 @pytest.mark.parametrize("first", ["Scorer('mini').warm_up()", "AsyncSpeaker('mini')"])

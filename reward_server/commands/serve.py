@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from reward_server.commands.flags import add_scorer_flags, given_settings, positive
-from reward_server.limits import MAX_QUEUED_REQUESTS, MAX_REQUEST_MIB
+from reward_server.limits import MAX_GROWTH_MIB, MAX_QUEUED_REQUESTS, MAX_REQUEST_MIB
 from reward_server.settings import Settings
 from reward_server.wire import MODEL_PARTS
 
@@ -46,6 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         **counted,
     )
     add("--max-request-mib", default=MAX_REQUEST_MIB, help="(default: %(default)s)", **counted)
+    add(
+        "--max-growth-mib",
+        default=MAX_GROWTH_MIB,
+        help="replace a worker whose host memory has grown by more since its first batch "
+        "(default: %(default)s)",
+        **counted,
+    )
     add(
         "--worker-timeout",
         type=positive,

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,13 @@ class WorkerDiedError(SpeechGrpoError):
 class Outcome:
     results: list[Any]
     usage: Usage
+    growth_mib: float  # of the worker's host memory, since its first batch
 
 
 class JobRunner:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._first_mib: float | None = None
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -50,7 +53,14 @@ class JobRunner:
         except SpeechGrpoError as error:
             return SpeechGrpoError(str(error))  # a plain one, which any process can unpickle
         self._die_if_the_gpu_is_lost()
-        return Outcome(results, self._scorer.meter.take())
+        growth = 0 if job is warm_up else self._growth_mib()
+        return Outcome(results, self._scorer.meter.take(), growth)
+
+    def _growth_mib(self) -> float:
+        """Not counted from the warm-up, since a custom term may load a model when first called."""
+        size = _allocated_mib()
+        self._first_mib = self._first_mib or size
+        return size - self._first_mib
 
     def _die_if_the_gpu_is_lost(self) -> None:
         """After an error such as an illegal access, every later call in the process fails too."""
@@ -61,6 +71,15 @@ class JobRunner:
         except RuntimeError as error:
             logger.error("The GPU can no longer be used from this process: %s", error)
             os._exit(1)
+
+
+def _allocated_mib() -> float:
+    """Resident, less mapped files such as weights. 0 where there is no /proc."""
+    try:
+        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
+    except OSError:
+        return 0
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def warm_up(scorer: Scorer, parts: Collection[str]) -> list[Any]:

@@ -38,7 +38,7 @@ class Metrics:
         self.unscored_as_zero = counter(
             "unscored_as_zero", "Nulls sent as 0 by token2wav_asr", **ours
         )
-        replaced = prometheus.Gauge("workers_replaced", "Workers that died or hung", **ours)
+        replaced = prometheus.Gauge("workers_replaced", "Workers that died, hung or grew", **ours)
         replaced.set_function(lambda: sum(worker.replacements for worker in workers))
         for status in get_args(Status):
             self._rollouts.labels(status)

@@ -80,17 +80,24 @@ class RayWorker:
             taken, seconds = False, self._duty.seconds(self._settings)
             try:
                 taken = bool(_result(self._actor.run.remote(warm_up, ()), seconds))
-                return _result(self._actor.run.remote(job, items), seconds)
+                outcome = _result(self._actor.run.remote(job, items), seconds)
             except _LOST as loss:
                 logger.warning("A Ray actor was lost. Redoing its %d rows.", len(items))
-                ray.kill(self._actor)
-                self.replacements += 1
-                self.start()
+                self._replace()
                 if taken:
                     raise WorkerDiedError(
                         f"A Ray actor was lost ({type(loss).__name__})."
                     ) from None
                 return None
+            if reason := self._duty.reason_to_retire(outcome):
+                logger.warning("%s Replacing it.", reason)
+                self._replace()
+            return outcome
+
+    def _replace(self) -> None:
+        ray.kill(self._actor)
+        self.replacements += 1
+        self.start()
 
     def stop(self) -> None:
         ray.kill(self._actor)

@@ -46,6 +46,7 @@ class ServerOptions:
     max_batch_size: int
     max_queue: int
     max_request_mib: int
+    max_growth_mib: int
     worker_timeout: int | None
     number_of_devices: int | None
     number_of_instances_per_device: int
@@ -64,7 +65,8 @@ def serve(settings: Settings, options: ServerOptions) -> None:
     elif not settings.prompts:  # stages bring their own prompts, and the self-test needs one
         settings = replace(settings, prompts=MINI_VOICES, voices=1)
     _check_ports(options)
-    workers = _workers(settings, options, Duty(parts, options.worker_timeout))
+    duty = Duty(parts, options.worker_timeout, options.max_growth_mib)
+    workers = _workers(settings, options, duty)
     metrics = Metrics(workers)
     with WorkerPool(workers, metrics.record_usage) as pool:
         models, parameters = Models(pool, metrics).by_name, {"codec": ""}

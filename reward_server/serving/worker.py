@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import multiprocessing
 import os
 import signal
@@ -31,10 +32,20 @@ RELOAD_SECONDS, RELOADS = 1800, 3  # the first load has no limit, since it may d
 class Duty:
     parts: Collection[str] = ()  # to warm up
     timeout: float | None = None  # for one job, after which the worker counts as hung
+    max_growth_mib: float = math.inf
 
     def seconds(self, settings: Settings) -> float:
         slow = settings.device == "cpu" and not settings.preset.suits_cpu
         return self.timeout or (SLOW_TIMEOUT_SECONDS if slow else TIMEOUT_SECONDS)
+
+    def reason_to_retire(self, outcome: Outcome) -> str | None:
+        """Left to leak, a worker would have the kernel end some process, perhaps the trainer."""
+        if outcome.growth_mib <= self.max_growth_mib:
+            return None
+        return (
+            f"A worker's memory has grown by {outcome.growth_mib:.0f} MiB, past the "
+            f"{self.max_growth_mib:g} that --max-growth-mib sets."
+        )
 
 
 class Worker:
@@ -65,10 +76,13 @@ class Worker:
         with self._turn:
             self._be_ready()
             try:
-                return self._exchange((job, items), self._duty.seconds(self._settings))
+                outcome = self._exchange((job, items), self._duty.seconds(self._settings))
             except WorkerDiedError as death:
                 self._replace(death)
                 raise
+            if reason := self._duty.reason_to_retire(outcome):
+                self._replace(reason)
+            return outcome
 
     def stop(self) -> None:
         self._stopped = True
@@ -85,7 +99,7 @@ class Worker:
                 self._replace(failure := error)
         raise SpeechGrpoError(f"{RELOADS} new workers failed to load. {failure}")
 
-    def _replace(self, reason: SpeechGrpoError) -> None:
+    def _replace(self, reason: SpeechGrpoError | str) -> None:
         if self._stopped:
             raise SpeechGrpoError("The server is stopping.")
         logger.warning("%s Replacing it.", reason)
