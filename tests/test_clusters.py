@@ -32,6 +32,7 @@ def isolated(tmp_path_factory):
 
     def run(*command):
         environment = os.environ | QUIET | {"GLOO_SOCKET_IFNAME": "lo"}
+        environment["RAY_worker_niceness"] = "0"  # at Ray's default, the other tests starve them
         environment["HOME"] = str(tmp_path_factory.mktemp("home"))  # Ray keeps a token there
         result = subprocess.run(
             [*prefix, sys.executable, *map(str, command)],
