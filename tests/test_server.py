@@ -224,6 +224,25 @@ with socket.socket() as taken:
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_triton_that_dies_is_cleaned_up_before_the_server_returns(tmp_path):
+    script = """
+import os, time
+from reward_server.serving.launch import free_ports
+from reward_server.serving.triton_setup import configured_triton, start_triton
+ports = free_ports(3)
+with configured_triton("127.0.0.1", ports, {}, False) as triton:
+    start_triton(triton, "127.0.0.1", ports[0])
+    clean = triton._model_manager.clean
+    triton._model_manager.clean = lambda: (time.sleep(4), clean())  # as on a busy machine
+    triton._triton_server._tritonserver_running_cmd.kill()
+    time.sleep(1.5)  # so that PyTriton's own thread is the first to notice
+print(os.listdir(os.environ["PYTRITON_HOME"]))
+"""
+    environment = os.environ | {"PYTRITON_HOME": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment)
+    assert printed.splitlines()[-1] == b"[]"
+
+
 def test_a_failure_to_load_reaches_whoever_started_the_server(tmp_path):
     flags = ["--model=mini", f"--prompts={tmp_path}/absent"]
     with (

@@ -70,6 +70,8 @@ def configured_triton(
     with (
         mock.patch.object(ModelConfigGenerator, "get_config", config),
         mock.patch.object(Model, "generate_model", files),
+        # When Triton dies this would clean up in another thread, and race our own exit.
+        mock.patch.object(triton, "_on_tritonserver_exit"),
         triton,
     ):
         try:
