@@ -122,11 +122,28 @@ def test_several_updates_take_as_many_optimiser_steps_and_are_clipped(trainer_wi
 
 @pytest.mark.parametrize("loss", ["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo"])
 def test_every_loss_has_the_same_gradient_in_micro_batches(trainer_with, loss):
-    changes = [f"trl.loss_type={loss}"]
+    changes = [f"trl.loss_type={loss}", "trl.entropy_coef=0.5"]
     whole, split = (
         take_steps(trainer_with(RISING, *changes, f"grpo.micro_batch={size}"))[0] for size in (4, 3)
     )
     assert split["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-4)
+
+
+@pytest.mark.parametrize("transformers", ["false", "true"])
+@pytest.mark.parametrize("coefficient", [-0.1, 0.1])
+def test_the_entropy_follows_the_sign_of_its_coefficient(trainer_with, coefficient, transformers):
+    flat = by_terms([1] * 4, [1] * 4)
+    changes = (f"trl.entropy_coef={coefficient}", f"sampling.transformers={transformers}")
+    trainer = trainer_with(flat, *changes)
+    (metrics,) = take_steps(trainer)
+    batch = trainer.batch
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1)
+    mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], dim=1)
+    _, entropies, _ = trainer._get_per_token_logps_and_entropies(
+        trainer.model, ids, mask, batch["completion_ids"].shape[1], compute_entropy=True
+    )
+    change = entropies[batch["completion_mask"].bool()].mean().item() - metrics["entropy"]
+    assert change * np.sign(coefficient) > 0.001
 
 
 SAPO = "trl.loss_type=sapo"
@@ -140,6 +157,7 @@ TRL_CHANGES = [
     ("delta=1.01",),
     ("sapo_temperature_pos=9", SAPO),
     ("sapo_temperature_neg=9", SAPO),
+    ("entropy_coef=0.5",),
     ("max_grad_norm=1e-6",),
     ("weight_decay=0.5",),
     ("adam_beta1=0.1",),

@@ -68,6 +68,9 @@ class TrlSection(Section):
     delta: Positive | None = _key("the highest ratio that a negative advantage acts with")
     sapo_temperature_pos: Positive | None = _key("of the sapo loss, for positive advantages")
     sapo_temperature_neg: Positive | None = _key("of the sapo loss, for negative ones")
+    entropy_coef: float | None = _key(
+        "the weight of a bonus for each token's entropy; below 0 it is a penalty"
+    )
     max_grad_norm: Positive | None = _key("the gradient is clipped to this norm")
     weight_decay: Annotated[float, Field(ge=0)] | None = _key("AdamW's")
     adam_beta1: Fraction | None = _key("AdamW's")

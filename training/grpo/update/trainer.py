@@ -28,6 +28,7 @@ class PackedUpdateTrainer(GRPOTrainer):
     """
 
     model: Any
+    entropy_coef: float
     _step: int
 
     def __init__(
@@ -40,6 +41,7 @@ class PackedUpdateTrainer(GRPOTrainer):
     ) -> None:
         super().__init__(**arguments)
         self._updates = updates
+        self._entropy_coef_of_batch: float = self.entropy_coef
         self._packed_forward: PackedForward | None = None
         dtype = torch.float32  # TRL's forward pass keeps about as much memory as ours does in fp32.
         if writable is not None:
@@ -65,14 +67,18 @@ class PackedUpdateTrainer(GRPOTrainer):
 
     def _share_of_loss(self, batch: Batch, part: Batch) -> Tensor:
         """Return a micro-batch's loss, so weighed that all of them add up to the batch's."""
-        # `self.model` has no DDP around it, since `MicroBatches` averages the gradients.
-        loss = self.compute_loss(self.model, part)
         masks = part["completion_mask"], batch["completion_mask"]
+        token_share = float(masks[0].sum() / masks[1].sum())
         if self.loss_type in _MEANS_OVER_ROLLOUTS:
-            return loss * len(masks[0]) / len(masks[1])
-        if self.loss_type == "bnpo":
-            return loss * masks[0].sum() / masks[1].sum()
-        return loss
+            share = len(masks[0]) / len(masks[1])
+        elif self.loss_type == "bnpo":
+            share = token_share
+        else:
+            share = 1.0  # TRL divides these by the whole batch's tokens.
+        # Whatever the loss, its entropy term is a mean over the micro-batch's own tokens.
+        self.entropy_coef = self._entropy_coef_of_batch * token_share / share
+        # `self.model` has no DDP around it, since `MicroBatches` averages the gradients.
+        return share * self.compute_loss(self.model, part)
 
     @torch.no_grad()
     def _log_probs(self, batch: Batch) -> Tensor:
@@ -95,6 +101,7 @@ class PackedUpdateTrainer(GRPOTrainer):
             self.optimizer.step()  # type: ignore[union-attr]
             model.zero_grad()
             self._micro_batches.backward(batch, loss_of)
+        self._metrics["train"].pop("entropy_coef", None)  # TRL noted the micro-batches' shares.
         self._step += 1
         return loss
 
