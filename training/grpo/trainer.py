@@ -7,7 +7,6 @@ import random
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +14,13 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, PrinterCallback, set_seed
-from transformers.pytorch_utils import Conv1D
+from transformers import PrinterCallback, set_seed
 from trl import GRPOConfig
 
-import training.policy.model  # noqa: F401 (registers the class)
 from reward_server.corpora import Example
 from reward_server.errors import InputError
-from reward_server.files import read_pretrained
 from reward_server.records import Scoring
-from reward_server.runtime import half_type
 from training.data.mixture import Mixture, WeightedSet
-from training.generation.architecture import why_not_fast
-from training.generation.generator import TokenGenerator
-from training.generation.sampler import PolicySampler, token_limit
 from training.grpo.credit import HeardRollout, token_advantages
 from training.grpo.rollouts import (
     Completion,
@@ -44,13 +36,17 @@ from training.grpo.rollouts import (
 )
 from training.policy.tasks import Task, TaskMaker
 from training.recipe.schema import Recipe, process_count
-from training.update.saving import SavingTrainer
+from training.update.policy_trainer import (
+    OneGpuArguments,
+    PolicyTrainer,
+    lora_config,
+    read_model,
+    shared_arguments,
+)
+from training.update.trainer import PackedUpdateTrainer
 
 DAPO_CLIP_HIGH = 0.28
 DAPO_REFILLS = 2  # further batches that a step may draw, to replace its flat groups
-# The generator's cache has room for a usual prompt beside each rollout, and for one long prompt.
-USUAL_PROMPT_TOKENS = 256
-LONGEST_PROMPT_TOKENS = 8192
 
 # TRL would print the whole row of a rollout that has no reward, which we have reported already.
 logging.getLogger("trl.trainer.grpo_trainer").addFilter(
@@ -58,41 +54,23 @@ logging.getLogger("trl.trainer.grpo_trainer").addFilter(
 )
 
 
-class _OneGpuConfig(GRPOConfig):
-    """A process trains on one GPU. Seeing several, transformers would try `nn.DataParallel`."""
-
-    @property
-    def n_gpu(self) -> int:
-        return min(super().n_gpu, 1)
+class _OneGpuConfig(GRPOConfig, OneGpuArguments):
+    pass
 
 
 def trainer_config(recipe: Recipe, output_dir: Path, run_name: str | None = None) -> GRPOConfig:
     """Translate a recipe for TRL. Making the config also joins the other processes, if any."""
     grpo, sampling = recipe.grpo, recipe.sampling
-    on_gpu = recipe.device != "cpu" and torch.cuda.is_available()
-    autocast_type = half_type(torch.device("cuda")) if on_gpu else None  # over fp32 weights
     settings: dict[str, Any] = {
-        "report_to": "none",
-        "run_name": run_name,
+        **shared_arguments(recipe, output_dir, run_name),
         **recipe.trl.given(),
         "epsilon_high": _epsilon_high(recipe),
     }
     return _OneGpuConfig(
-        output_dir=str(output_dir),
-        seed=recipe.seed,
-        use_cpu=not on_gpu,
-        bf16=autocast_type == torch.bfloat16,
-        fp16=autocast_type == torch.float16,  # with a scaled loss
-        dataloader_pin_memory=False,
-        ddp_find_unused_parameters=False,
         ddp_timeout=int(recipe.reward.patience + recipe.reward.timeout) + 1800,
-        max_steps=grpo.steps,
         num_generations=grpo.rollouts_per_text,
         # `PackedUpdateTrainer` splits the batch itself.
         per_device_train_batch_size=grpo.rollouts_in_each(process_count()),
-        learning_rate=grpo.learning_rate,
-        lr_scheduler_type="constant_with_warmup" if grpo.schedule == "constant" else grpo.schedule,
-        warmup_steps=grpo.warmup_steps,
         beta=grpo.kl,
         temperature=sampling.temperature,
         top_p=sampling.top_p,
@@ -101,9 +79,6 @@ def trainer_config(recipe: Recipe, output_dir: Path, run_name: str | None = None
         vllm_mode="server" if sampling.vllm_url else "colocate",
         vllm_server_base_url=sampling.vllm_url,
         router_aux_loss_coef=0.0,  # A mixture of experts learns from the reward alone, too.
-        logging_steps=1,
-        save_steps=grpo.checkpoint_every,
-        disable_tqdm=True,
         **_no_activation_checkpointing(),
         **settings,
     )
@@ -123,36 +98,12 @@ def _no_activation_checkpointing() -> dict[str, Any]:
     return {"gradient_checkpointing": False}
 
 
-def _lora_config(model: Any, rank: int) -> Any:
-    """Return None for rank 0, which trains all the weights.
-
-    The layers are listed, since peft's "all-linear" has fused experts, which we cannot merge.
-    """
-    if rank == 0:
-        return None
-    from peft import LoraConfig
-
-    layers = [
-        name
-        for name, module in model.named_modules()
-        if type(module) in (torch.nn.Linear, Conv1D) and module is not model.get_output_embeddings()
-    ]
-    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers, task_type="CAUSAL_LM")
-
-
-def _read_model(folder: Path, *, may_be_half: bool) -> Any:
-    """What is trained is in fp32. Beneath LoRA, our own forward pass takes weights as stored."""
-    model = read_pretrained(AutoModelForCausalLM, folder, "auto" if may_be_half else torch.float32)
-    return model.float() if why_not_fast(model.config) else model
-
-
-class SpeechTrainer(SavingTrainer):
+class SpeechTrainer(PolicyTrainer, PackedUpdateTrainer):
     """TRL's trainer, with `TokenGenerator` for rollouts, DAPO's dynamic sampling, and timings.
 
     A step first draws, scores and chooses its rollouts. TRL then makes one batch of those.
     """
 
-    model: Any
     _step_started: float
     _sampling_ended: float
     _drawn_rollouts: list[dict[str, Any]]  # in this step so far, of which DAPO may discard some
@@ -174,7 +125,7 @@ class SpeechTrainer(SavingTrainer):
         self._recipe = recipe
         weights = term_weights or {"accuracy": 1.0}
         self._accuracy_share = weights.get("accuracy", 0) / sum(weights.values())
-        self.step_rollouts: list[dict[str, Any]] = []  # a score file's rows, of the last whole step
+        self.step_rollouts = []
         self._examples = examples
         self._mixture = Mixture(training_sets, recipe.seed) if training_sets else None
         self.task_of = task_of
@@ -182,6 +133,7 @@ class SpeechTrainer(SavingTrainer):
         self.reward = SpeechReward(score, prompt_format)
         limits = [self._token_limit(example.text) for example in examples]
         self._usual_limit = round(statistics.fmean(limits))
+        self._rollouts_at_once = recipe.grpo.rollouts_in_each(process_count())
         config.max_completion_length = max(limits)
         reward_functions: Any = speech
         if recipe.grpo.combine == "normalised":
@@ -198,7 +150,7 @@ class SpeechTrainer(SavingTrainer):
         set_seed(recipe.seed)  # TRL draws LoRA's first weights before it seeds anything.
         other_engine = recipe.sampling.vllm or recipe.sampling.transformers
         may_be_half = bool(recipe.grpo.lora_rank) and not other_engine
-        model = _read_model(initial_policy, may_be_half=may_be_half)
+        model = read_model(initial_policy, may_be_half=may_be_half)
         super().__init__(
             by_token=recipe.grpo.credit == "syllable",
             legal=None if other_engine else prompt_format.legal,
@@ -210,43 +162,9 @@ class SpeechTrainer(SavingTrainer):
             # TRL draws row numbers. A row becomes a task only then, since that takes its time.
             train_dataset=Dataset.from_dict({"prompt": range(len(examples))}),
             processing_class=tokenizer,
-            peft_config=_lora_config(model, recipe.grpo.lora_rank),
+            peft_config=lora_config(model, recipe.grpo.lora_rank),
         )
         self.remove_callback(PrinterCallback)
-
-    def generate(
-        self,
-        tasks: Sequence[Task],
-        draw: tuple[int, ...] = (),
-        sampler: PolicySampler | None = None,
-    ) -> list[list[int]]:
-        """Complete each task, by default with the current weights and the steps' own sampler.
-
-        A row's random numbers depend only on the recipe's seed, the row's number and `draw`.
-        """
-        self.sampler.generator.backbone.refresh(self.model)
-        seeds = [(self._recipe.seed, row, *draw) for row in range(len(tasks))]
-        return (sampler or self.sampler).complete(tasks, seeds, self._token_limit)
-
-    @cached_property
-    def sampler(self) -> PolicySampler:
-        """That of the steps. `generate` gives it, and any made from it, the current weights."""
-        grpo, sampling = self._recipe.grpo, self._recipe.sampling
-        rollouts = grpo.texts_per_step * grpo.rollouts_per_text // self.accelerator.num_processes
-        tokens_per_rollout = USUAL_PROMPT_TOKENS + self._usual_limit
-        generator = TokenGenerator(
-            self.model,
-            self.prompt_format,
-            sampling.for_generator(),
-            self.args.device,
-            half=self.args.bf16 or self.args.fp16,
-            cache_tokens=LONGEST_PROMPT_TOKENS + rollouts * tokens_per_rollout,
-        )
-        return PolicySampler(generator, self.prompt_format, as_served=False)
-
-    def _token_limit(self, text: str) -> int:
-        rate = self.prompt_format.family.tokens_a_second
-        return self._recipe.sampling.max_tokens or token_limit(text, rate)
 
     def _rows_of_step(self, inputs: Any) -> list[int]:
         """Return the row of each of this process's rollouts. A mixture overrules TRL's draw."""

@@ -72,7 +72,8 @@ def read_policy(source: str, hub: str = "auto", base: str | None = None) -> Poli
     if origin.form == "run" and origin.step:
         logger.info("%s stands for its policy of step %d.", origin.path, origin.step)
     if origin.form in ("run", "hugging_face"):
-        policy = _read_hugging_face(_hugging_face_folder(origin), origin, hub)
+        folder = _hugging_face_folder(origin)
+        policy = replace(_read_hugging_face(folder, origin, hub), source=folder)
         if checkpoint := origin.later_checkpoint:
             return replace(policy, model=_with_checkpoint(policy.model, checkpoint))
         return policy
@@ -149,7 +150,8 @@ def _with_checkpoint(model: Any, checkpoint: Path) -> Any:
 def _read_released(origin: Origin, hub: str) -> Policy:
     policies = policy_class(origin.base, hub)
     folder = policies.released_folder(origin.base, hub)
-    return policies.from_released(folder, origin.checkpoint, _portable(origin.base))
+    policy = policies.from_released(folder, origin.checkpoint, _portable(origin.base))
+    return replace(policy, source=folder)
 
 
 def _portable(base: str) -> str:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
+import tomlkit
 from jinja2 import TemplateError
 from transformers import AutoModelForCausalLM, GenerationConfig
 
@@ -16,7 +18,8 @@ from reward_server.errors import InputError
 from reward_server.families import model_family
 from reward_server.families.from_file.family import FileFamily
 from reward_server.families.from_file.schema import FIELD, Template, fields_of
-from reward_server.files import read_pretrained, read_pretrained_tokenizer
+from reward_server.files import atomic_path, read_pretrained, read_pretrained_tokenizer, read_text
+from reward_server.settings import KEPT_FAMILY_FILE
 from reward_server.text import END_OF_INSTRUCTION
 from training.policy.policy import MINI_BACKBONE, Policy
 from training.policy.prompt_format import Conditioning, PromptFormat
@@ -208,11 +211,23 @@ class FilePolicy(Policy):
     def _save_beside(self, folder: Path) -> None:
         self.format_class.family.keep(folder)
 
+    @classmethod
+    def name_voices(cls, folder: Path, names: Sequence[str]) -> None:
+        """The first becomes the default. A prompt with no place for a name has just that voice."""
+        document = tomlkit.parse(read_text(folder / KEPT_FAMILY_FILE)).unwrap()
+        prompt = cls.format_class.family.file.prompt
+        has_names = "voice" in fields_of(prompt.plain)
+        voices = dict.fromkeys([*names, *prompt.voices] if has_names else names[:1])
+        document["prompt"]["voices"] = list(voices)
+        with atomic_path(folder / KEPT_FAMILY_FILE) as draft:
+            draft.write_text(tomlkit.dumps(document), "utf-8")
+
 
 @cache
 def file_policy_class(described: FileFamily) -> type[FilePolicy]:
     class Format(FileFormat):
         family = described
+        can_finetune = described.has_own_voices
         needs_transcript = "prompt_text" in fields_of(described.file.prompt.cloning)
 
     class DescribedPolicy(FilePolicy):

@@ -61,9 +61,10 @@ class Origin:
 
     @property
     def step(self) -> int | None:
-        """The step of a run's latest policy."""
+        """The step of a run's latest policy, or of the one that its fine-tuning chose."""
         checkpoint = self.later_checkpoint
-        return _step_of(checkpoint) if checkpoint else self._finished_step
+        chosen = _read_json_object(self.path / "summary.json").get("chosen_step")
+        return _step_of(checkpoint) if checkpoint else chosen or self._finished_step
 
     @property
     def later_checkpoint(self) -> Path | None:

@@ -26,6 +26,7 @@ from reward_server.files import (
     write_json,
 )
 from reward_server.settings import KEPT_FAMILY_FILE, MINI
+from training.policy.named_voices import VOICE_FILES
 from training.policy.prompt_format import PromptFormat
 from training.policy.sampling import Sampling
 
@@ -39,7 +40,7 @@ _FILES_BESIDE_WEIGHTS = (
     *("config.json", "generation_config.json", LEFTOVERS_FILE),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     *("*.model", "vocab.*", "merges.txt", "added_tokens.json", "additional_chat_templates/*"),
-    *(KEPT_FAMILY_FILE, "codec/**/*.py"),
+    *(KEPT_FAMILY_FILE, "codec/**/*.py", *VOICE_FILES),
 )
 
 
@@ -60,6 +61,7 @@ class Policy:
     prompt_format: PromptFormat
     base: str  # the model whose decoder speaks its tokens
     leftovers: dict[str, Tensor] = field(default_factory=dict)  # which only an export needs
+    source: Path | None = None  # the folder that it was read from, whose named voices go with it
 
     @classmethod
     def released_folder(cls, model: str, hub: str) -> Path:
@@ -110,7 +112,17 @@ class Policy:
             _write_for_transformers_4(draft)
             if self.leftovers:
                 save_file(self.leftovers, draft / LEFTOVERS_FILE)
+            self._copy_voices(draft)
             self._save_beside(draft)
+
+    def _copy_voices(self, folder: Path) -> None:
+        if self.source:
+            _copy_matching(self.source, VOICE_FILES, folder)
+
+    @classmethod
+    def name_voices(cls, folder: Path, names: Sequence[str]) -> None:
+        """Add names to those by which a saved policy is told its voice, if it `has_own_voices`."""
+        raise NotImplementedError
 
     def _save_beside(self, folder: Path) -> None:
         """Write whatever else the family needs in order to load the folder again."""
@@ -138,6 +150,7 @@ class Policy:
                 torch.save(state, new_weights)
             else:
                 save_file(state, new_weights, {"format": "pt"})
+            self._copy_voices(draft)
             self._complete_export(draft)
 
     def _complete_export(self, folder: Path) -> None:
@@ -169,12 +182,16 @@ def _copy_without_policy(
     )
 
 
+def _copy_matching(folder: Path, patterns: Sequence[str], target: Path) -> None:
+    for name, path in matching_files(folder, patterns).items():
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, target / name)
+
+
 def save_with_weights(template: Path, weights: Mapping[str, Tensor], target: Path) -> None:
     """Write a copy of a folder that `Policy.save` wrote, with fp32 weights. It loads no model."""
     with atomic_folder(target, key_file="config.json") as draft:
-        for name, path in matching_files(template, _FILES_BESIDE_WEIGHTS).items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, draft / name)
+        _copy_matching(template, _FILES_BESIDE_WEIGHTS, draft)
         # The template may be in half precision, to which a loader would then round these.
         write_json(draft / "config.json", read_json(draft / "config.json") | {"dtype": "float32"})
         _write_for_transformers_4(draft)

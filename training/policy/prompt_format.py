@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from transformers import Qwen2Tokenizer
 
@@ -16,6 +16,16 @@ from reward_server.records import Rollout
 from reward_server.voices import Voice
 from training.policy.front_end import TextFrontEnd
 from training.policy.styles import Style
+
+NO_TARGET = -1
+
+
+class TrainingRow(NamedTuple):
+    """A sequence to fine-tune on, in the tokenizer's ids."""
+
+    prompt: list[int]
+    completion: list[int]
+    targets: list[int]  # what the policy should write in each place of the completion, if anything
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class PromptFormat:
     needs_voice = False  # whether every prompt must carry a voice or a style
     makes_voices = False  # whether it takes a style
     needs_transcript = False  # whether it can clone a clip only together with its transcript
+    can_finetune = False  # whether `completion_ids` lays speech out as its makers train on it
     longest_sentence = 80  # in Chinese characters, that it is asked to say at one go
 
     def __init__(self, tokenizer: Any) -> None:
@@ -121,6 +132,20 @@ class PromptFormat:
     def token_limits(self, text: str) -> tuple[int, int]:
         """Return the fewest and the most tokens in which the text may be spoken."""
         raise NotImplementedError
+
+    def completion_ids(self, codes: Iterable[int]) -> list[int]:
+        """Return all that the policy should write in order to say a recording's codes."""
+        stop = self.tokenizer.convert_tokens_to_ids(self.vocabulary.stops[0])
+        return [*map(self._code_ids.__getitem__, codes), stop]
+
+    def interleaved(self, row: TrainingRow) -> TrainingRow:
+        """Lay the row out for text that arrives as it is spoken, if the family has such a form."""
+        return row
+
+    @cached_property
+    def _code_ids(self) -> list[int]:
+        codes = self.vocabulary.spellings[: self.vocabulary.codes]
+        return self.tokenizer.convert_tokens_to_ids(codes)
 
     def speech_ids(self, ids: Iterable[int]) -> list[int]:
         """Convert the tokenizer's ids to the vocabulary's."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,7 @@ class SparkFormat(PromptFormat):
 
     family = SPARK
     marker_token = "<|bicodec_global_0|>"
-    needs_voice = makes_voices = True
+    needs_voice = makes_voices = can_finetune = True
     _MAX_TOKENS = 3000
 
     def _writable_and_ends(self, added_ids: dict[str, int]) -> tuple[list[int], list[int]]:
@@ -73,6 +75,17 @@ class SparkFormat(PromptFormat):
             f"<|task_tts|><|start_content|>{conditioning.transcript}{text}<|end_content|>"
             f"<|start_global_token|>{speaker}<|end_global_token|>{speech}"
         ]
+
+    def completion_ids(self, codes: Iterable[int]) -> list[int]:
+        *speech, stop = super().completion_ids(codes)
+        start, end = self._semantic_marks
+        return [*start, *speech, *end, stop]
+
+    @cached_property
+    def _semantic_marks(self) -> list[list[int]]:
+        ids = self.tokenizer.get_added_vocab()
+        marks = (f"<|{edge}_semantic_token|>" for edge in ("start", "end"))
+        return [[ids[mark]] if mark in ids else [] for mark in marks]
 
     def token_limits(self, text: str) -> tuple[int, int]:
         return 0, self._MAX_TOKENS

@@ -40,6 +40,7 @@ _POLICY_FILES = (
     r"(chat_template|additional_chat_templates/.+)\.jinja",
     r"family\.toml|codec/.+\.py",
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
+    r"named_voices/.+\.(wav|txt)",
     r"native_leftovers\.tensors",
 )
 _CHECKPOINT_FILES = (

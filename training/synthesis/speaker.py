@@ -26,6 +26,7 @@ from reward_server.settings import Settings
 from reward_server.voices import Voice
 from training.policy.folders import read_policy
 from training.policy.front_end import has_front_end
+from training.policy.named_voices import NAMED_VOICES, read_named_voices
 from training.policy.prompt_format import Conditioning
 from training.policy.sampler_choice import SamplerChoice
 from training.synthesis.loading import SpeechModel
@@ -115,7 +116,12 @@ class AsyncSpeaker:
         stored = policy.prompt_format.stored_voices(
             policy.base, hub, self.loaded.synthesizer.decoder
         )
-        self._voices = {voice.name: voice for voice in (*self.loaded.voices, *stored)}
+        named = []
+        if policy.source and (policy.source / NAMED_VOICES).is_dir():
+            named = read_named_voices(policy.source, self.loaded.encoder)
+        # The policy's own come first, as the default, and replace any others of their names.
+        voices = (*named, *self.loaded.voices, *stored, *named)
+        self._voices = {voice.name: voice for voice in voices}
 
     @classmethod
     def of(cls, settings: Settings, sampler: SamplerChoice) -> AsyncSpeaker:

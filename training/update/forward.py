@@ -106,6 +106,26 @@ class PolicyForward:
                 entropies = entropies.index_put(at, -(log_softmax.exp() * log_softmax).sum(dim=1))
         return TokenScores(log_probs, entropies)
 
+    def cross_entropy(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, targets: Tensor
+    ) -> Tensor:
+        """Return each row's summed loss on `targets`, which stand for the batch's last columns.
+
+        A target need not be the token in its column, and a negative one is left out.
+        """
+        has_target, frame = targets >= 0, len(self._legal)
+        places = (has_target.cumsum(dim=1) - 1) % frame
+        cells = [(has_target & (places == n)).nonzero(as_tuple=True) for n in range(frame)]
+        chosen = [_index_of(targets[at], ids) for at, ids in zip(cells, self._legal, strict=True)]
+        losses = torch.zeros(targets.shape, device=targets.device)
+        with torch.autocast(targets.device.type, enabled=False):
+            logits = self._logits(model, input_ids, attention_mask.bool(), targets.shape[1], cells)
+            for at, columns, own_logits in zip(cells, chosen, logits, strict=True):
+                losses = losses.index_put(
+                    at, F.cross_entropy(own_logits, columns, reduction="none")
+                )
+        return losses.sum(dim=1)
+
     def memory(self) -> PassMemory:
         raise NotImplementedError
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Trainer
 
 from reward_server.files import naming_a_full_disk
 from training.generation.architecture import plain_model
 from training.generation.weights import merged_weight
 from training.policy.policy import stored_tensors
-from training.update.trainer import PackedUpdateTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +52,11 @@ class BackgroundWriter:
             self.wait()
 
 
-class SavingTrainer(PackedUpdateTrainer):
+class SavingTrainer(Trainer):
     """Stops for a checkpoint only to copy it to the host. Its `writer` then does the rest."""
 
+    model: Any
+    processing_class: Any
     _random_state: list[Tensor]  # at the end of the last whole step
 
     def __init__(self, **arguments: Any) -> None:
@@ -103,7 +105,7 @@ class SavingTrainer(PackedUpdateTrainer):
     def _note_update(self, *_: Any) -> None:
         self._is_within_update = True
 
-    # The methods below override TRL's.
+    # The methods below override the trainer's.
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         self.forget_copied_weights()
@@ -121,7 +123,7 @@ class SavingTrainer(PackedUpdateTrainer):
         if not self.args.should_save:
             return
         self.writer.wait()  # so that the host never holds two checkpoints
-        self._tokenizer.save_pretrained(output_dir)
+        self.processing_class.save_pretrained(output_dir)
         if hasattr(self.model, "peft_config"):
             weights = _adapter_weights(self.model)
         else:

@@ -90,7 +90,8 @@ class PromptSection(Section):
                 raise ValueError(f"{key} has {{{min(unknown)}}}, but its fields are {names}")
             if template is not None and (missing := needed - fields_of(template)):
                 raise ValueError(f"{key} needs {{{min(missing)}}}")
-        if bool(self.voices) != ("voice" in fields_of(self.plain)):
+        names_its_only_voice = self.plain is not None and len(self.voices) == 1
+        if bool(self.voices) != ("voice" in fields_of(self.plain)) and not names_its_only_voice:
             raise ValueError("voices lists the names for {voice} in plain, so give both or neither")
         if len(set(self.voices)) < len(self.voices):
             raise ValueError("voices lists a name twice")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from reward_server.corpora import Example
 from reward_server.errors import InputError
 from reward_server.families import model_folder
 from reward_server.files import (
@@ -30,7 +31,10 @@ from training.policy.cosyvoice.native import (
     to_native,
 )
 from training.policy.cosyvoice.prompt_format import CosyVoice2Format, CosyVoice3Format
+from training.policy.cosyvoice.stored_voices import VOICES_FILE, add_stored_voices
 from training.policy.cosyvoice.tokenizer import chat_template, speech_tokenizer
+from training.policy.front_end import has_front_end
+from training.policy.named_voices import NAMED_VOICES, read_named_voices
 from training.policy.policy import (
     LEFTOVERS_FILE,
     MINI_BACKBONE,
@@ -38,7 +42,7 @@ from training.policy.policy import (
     read_backbone_config,
     read_weights,
 )
-from training.policy.prompt_format import PromptFormat
+from training.policy.prompt_format import Conditioning, PromptFormat
 from training.policy.sampling import MAX_REPETITION_WINDOW, Sampling
 
 logger = logging.getLogger(__name__)
@@ -136,6 +140,19 @@ class CosyVoicePolicy(Policy):
         check_tensors(native, expected, f"the policy, for {folder},")
         return native
 
+    def _complete_export(self, folder: Path) -> None:
+        """CosyVoice's own code finds a named voice only in its file of speakers."""
+        if not (folder / NAMED_VOICES).is_dir():
+            return
+        prompt_format, front_end = self.prompt_format, self.prompt_format.front_end()
+        voices = []
+        for voice in read_named_voices(folder, prompt_format.family.load_encoder(folder)):
+            text = voice.text
+            text = front_end.transcript(text) if has_front_end(Example(text)) else text
+            _, *text_ids, _ = prompt_format.prompt_ids("", Conditioning(transcript=text))
+            voices.append((voice, text_ids))
+        add_stored_voices(folder / VOICES_FILE, voices)
+
 
 class CosyVoice2Policy(CosyVoicePolicy):
     """The policy of CosyVoice2, whose head has a bias."""
@@ -150,6 +167,7 @@ class CosyVoice3Policy(CosyVoicePolicy):
 
     def _complete_export(self, folder: Path) -> None:
         """vLLM-Omni would otherwise look for the model's type in the folder's name."""
+        super()._complete_export(folder)
         config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
         write_json(folder / "config.json", {"model_type": "cosyvoice3"} | config)
 

@@ -17,7 +17,9 @@ from training.policy.cosyvoice.stored_voices import (
 )
 from training.policy.cosyvoice.tokenizer import SYSTEM_PROMPT
 from training.policy.front_end import TextFrontEnd
-from training.policy.prompt_format import Conditioning, PromptFormat
+from training.policy.prompt_format import NO_TARGET, Conditioning, PromptFormat, TrainingRow
+
+TEXT_BLOCK, SPEECH_BLOCK = 5, 15  # the tokens that take turns in an interleaved row
 
 
 class CosyVoice2Format(PromptFormat):
@@ -28,6 +30,7 @@ class CosyVoice2Format(PromptFormat):
     head_rows = 6564
     system_prompt = ""
     longest_sentence = 200
+    can_finetune = True
 
     def _writable_and_ends(self, added_ids: dict[str, int]) -> tuple[list[int], list[int]]:
         head_ids = list(range(self.first_speech_id, self.first_speech_id + self.head_rows))
@@ -68,6 +71,27 @@ class CosyVoice2Format(PromptFormat):
         if conditioning.voice is not None and transcript:
             speech = self._spell(conditioning.voice.tokens.tolist())
         return [f"{START}{instruction}{transcript}", f"{text}{TASK}{speech}"]
+
+    def interleaved(self, row: TrainingRow) -> TrainingRow:
+        """After each block of speech, the policy asks for more text with the marker token."""
+        fill, end_of_instruction = self.tokenizer.convert_tokens_to_ids(
+            [self.marker_token, END_OF_INSTRUCTION]
+        )
+        # CosyVoice3 keeps its instruction in front. To CosyVoice2 one is a part of the text.
+        start = 1 + (row.prompt.index(end_of_instruction) if self.system_prompt else 0)
+        text, speech = row.prompt[start:], row.completion  # with `TASK`, and with the stop
+        if (len(speech) - 1) * TEXT_BLOCK <= (len(text) - 1) * SPEECH_BLOCK:
+            return row
+        ids: list[int] = []
+        targets: list[int] = []
+        for block, first in enumerate(range(0, len(text), TEXT_BLOCK)):
+            read, said = text[first : first + TEXT_BLOCK], speech[block * SPEECH_BLOCK :]
+            if first + TEXT_BLOCK < len(text):
+                said = said[:SPEECH_BLOCK]
+            ids += read + said
+            targets += [fill, *[NO_TARGET] * (len(read) - 1), *said]
+        given = min(TEXT_BLOCK, len(text))
+        return TrainingRow(row.prompt[:start] + ids[:given], ids[given:], targets[given:])
 
     def token_limits(self, text: str) -> tuple[int, int]:
         _, _, spoken = text.rpartition(END_OF_INSTRUCTION)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,30 @@ def voice_from_entry(name: str, entry: Any, tokenizer: Any, decoder: Decoder) ->
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise InputError(f"The speaker {name!r} cannot be used. {error}") from error
     return Voice(name, text or "", prompt)
+
+
+def add_stored_voices(path: Path, voices: Sequence[tuple[Voice, Sequence[int]]]) -> None:
+    """Add voices, each with the ids of its transcript, as CosyVoice's `add_zero_shot_spk` does.
+
+    An entry also has the `embedding` that `inference_sft` reads.
+    """
+    entries: dict[str, Any] = read_checkpoint(path) if path.is_file() else {}
+    for voice, text_ids in voices:
+        prompt = voice.prompt
+        sequences = {
+            "prompt_text": torch.tensor(text_ids, dtype=torch.int32),
+            "llm_prompt_speech_token": prompt.tokens.int(),
+            "flow_prompt_speech_token": prompt.tokens.int(),
+            "prompt_speech_feat": prompt.mel,
+        }
+        entry = dict.fromkeys(
+            ("embedding", "llm_embedding", "flow_embedding"), prompt.speaker[None]
+        )
+        for key, values in sequences.items():
+            entry[key] = values[None]
+            entry[f"{key}_len"] = torch.tensor([len(values)], dtype=torch.int32)
+        entries[voice.name] = entry
+    torch.save(entries, path)
 
 
 def _first_given(entry: Mapping[str, Any], *keys: str) -> Any:
