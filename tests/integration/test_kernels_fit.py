@@ -122,7 +122,7 @@ def card(capability, monkeypatch, tmp_path):
         monkeypatch.setattr(f"{module}.runs_kernels", lambda device: True)
     kernels = "reward_server.runtime.kernels"
     monkeypatch.setattr(f"{kernels}.launch._too_large", set())
-    monkeypatch.setattr(f"{kernels}.attention._is_hopper", lambda device: capability == 90)
+    monkeypatch.setattr(f"{kernels}.launch._major_capability", lambda device: capability // 10)
     monkeypatch.setattr("reward_server.families.cosyvoice.flow.GraphedFunction", as_a_graph)
     return card
 

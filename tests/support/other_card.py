@@ -16,7 +16,7 @@ from tiny_runs import Desk
 
 from reward_server.families.catalog import FAMILIES
 from reward_server.families.runner import DecoderRunner
-from reward_server.runtime.kernels import attention
+from reward_server.runtime.kernels import launch
 from reward_server.settings import Shortcuts
 from training.generation.generator import Generation, TokenGenerator
 from training.policy.random_weights import RELEASED_POLICY, random_policy
@@ -70,7 +70,7 @@ def check_training():
 if __name__ == "__main__":
     part, shared_memory = sys.argv[1], int(sys.argv[2])
     triton.compiler.compiler.max_shared_mem = lambda device: shared_memory
-    attention._is_hopper = lambda device: False
+    launch._major_capability = lambda device: int(CARD[2])
     if IS_OLD:
         torch.cuda.get_device_capability = lambda device=None: (7, 5)
     compiled_for = set()

@@ -73,8 +73,16 @@ class PolicyBackbone:
         `ids`, `positions` and `slots` have an entry for each token, in the order that
         `ops.TokenLayout` describes. `prompts` holds the lengths of the whole prompts among them.
         """
+        embedded = self._embedding.index_select(0, ids).float()
+        hidden = self.hidden_states(embedded, positions, slots, prompts).index_select(0, wanted)
+        return F.linear(hidden.float(), self._head, self._head_bias)
+
+    def hidden_states(
+        self, embedded: Tensor, positions: Tensor, slots: Tensor, prompts: Sequence[int]
+    ) -> Tensor:
+        """Feed fp32 embeddings, which are overwritten, and return the last norm of each."""
         layout = ops.TokenLayout(positions, slots, *self._architecture.rotation(positions), prompts)
-        x = self._embedding[ids].float()
+        x = embedded
         # Each update is added to `x` by the operation that normalises for the next layer.
         update = None
         for layer, cache in zip(self._layers, self._cache, strict=True):
@@ -85,8 +93,7 @@ class PolicyBackbone:
             normed = self._add_and_normalise(x, update, layer.feed_forward_gain)
             hidden = F.linear(normed, layer.expand)
             update = F.linear(ops.swiglu(hidden), layer.contract)
-        hidden = self._add_and_normalise(x, update, self._final_gain)[wanted]
-        return F.linear(hidden.float(), self._head, self._head_bias)
+        return self._add_and_normalise(x, update, self._final_gain)
 
     def _add_and_normalise(self, x: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
         return ops.add_and_normalise(x, update, gain, self._architecture.epsilon, self.dtype)

@@ -66,8 +66,8 @@ class Generation:
         """The room that it takes in the cache."""
         return len(self.prompt) + self.max_tokens
 
-    def append(self, id_: int) -> None:
-        self.ids.append(id_)
+    def extend(self, ids: list[int]) -> None:
+        self.ids += ids
 
 
 @dataclass
@@ -106,8 +106,9 @@ class TokenGenerator:
         half: bool = True,
         cache_tokens: int = CACHE_TOKENS,
     ) -> None:
-        self._id_by_column = prompt_format.writable  # the logits cover only these ids
-        self._ids_on_device = torch.tensor(self._id_by_column, device=device)
+        writable = prompt_format.writable  # The logits have a column for each of these ids.
+        self._id_by_column = np.array(writable)
+        self._ids_on_device = torch.tensor(writable, dtype=torch.float64, device=device)
         self._end_ids = set(prompt_format.ends)
         self._frame = len(prompt_format.legal)
         self._banned_by_rule = _banned_columns(prompt_format).to(device)
@@ -115,12 +116,12 @@ class TokenGenerator:
         self._column_by_id = torch.full(
             (len(model.get_input_embeddings().weight),), -1, device=device
         )
-        self._column_by_id[self._ids_on_device] = torch.arange(len(self._id_by_column)).to(device)
+        self._column_by_id[self._ids_on_device.long()] = torch.arange(len(writable), device=device)
         self._waiting: deque[Generation] = deque()
         self._running: dict[Generation, _SequenceState] = {}
         kind = _backbone_class(why_not_fast(model.config))
         with on_device(device), torch.no_grad():
-            self.backbone = kind(model, self._id_by_column, device, half, cache_tokens)
+            self.backbone = kind(model, writable, device, half, cache_tokens)
         self._cache_tokens = self.backbone.cache_tokens
         self._steps_ahead = STEPS_AHEAD if self.backbone.fused else 0
         self._use(sampling)
@@ -166,8 +167,10 @@ class TokenGenerator:
             for generation in generations:
                 self.add(generation)
             while self.busy:
-                self.step()
-                if self._steps_ahead and self._running and not self._waiting:
+                starting = self._admit()
+                if starting or not self._steps_ahead:
+                    self._step(starting)
+                else:
                     self._step_ahead()
         finally:
             for generation in generations:
@@ -176,21 +179,21 @@ class TokenGenerator:
             raise SpeechGrpoError(NOT_NUMBERS)
         return [generation.ids for generation in generations]
 
-    @torch.no_grad()
     def step(self) -> None:
         """Start the waiting sequences that fit, and draw one token for each running sequence."""
-        continuing = list(self._running)
-        starting = self._admit()
-        if not self._running:
-            return
+        if self.busy:
+            self._step(self._admit())
+
+    @torch.no_grad()
+    def _step(self, starting: list[Generation]) -> None:
+        continuing = list(self._running)[: len(self._running) - len(starting)]
         generations = starting + continuing  # the backbone takes whole prompts first
         prompt_lengths = [len(generation.prompt) for generation in starting]
         device = self.backbone.device
         with on_device(device):
             table = torch.from_numpy(self._step_table(generations)).to(device)
-            columns = self._run_step(table, prompt_lengths, len(generations)).tolist()
-        for generation, column in zip(generations, columns, strict=True):
-            self._record_draws(generation, [column])
+            drawn = self._run_step(table, prompt_lengths, len(generations))
+        self._record_draws(generations, drawn[:, None])
 
     @torch.no_grad()
     def _step_ahead(self) -> None:
@@ -207,32 +210,34 @@ class TokenGenerator:
             drawn = tables.new_empty(steps, len(generations), dtype=torch.long)
             for step, table in enumerate(tables):
                 if step > 0:
-                    table[:, _ID] = self._ids_on_device[drawn[step - 1]]
+                    torch.take(self._ids_on_device, drawn[step - 1], out=table[:, _ID])
+                if step > 0 and self._sampling.repetition_aware:
                     table[:, _RECENT:-1] = tables[step - 1, :, _RECENT + 1 :]
                     table[:, -1] = drawn[step - 1]
                 drawn[step] = self._run_step(table, (), len(generations))
-        for generation, columns in zip(generations, drawn.T.tolist(), strict=True):
-            self._record_draws(generation, columns)
+        self._record_draws(generations, drawn.T)
 
     def _tables_ahead(self, generations: Sequence[Generation], steps: int) -> np.ndarray:
         """Build the inputs of the next steps, but for the columns that depend on their draws."""
         tables = np.repeat(self._step_table(generations)[None], steps, axis=0)
-        ahead = np.arange(steps)
-        tables[:, :, _POSITION] += ahead[:, None]
-        tables[:, :, _SLOT] += ahead[:, None]
-        for row, generation in enumerate(generations):
-            draws = len(generation.ids) + ahead
-            tables[:, row, _RULE] = self._rule(generation, draws)
-            tables[:, row, _UNIFORM:_RECENT] = self._running[generation].uniform[draws]
+        ahead = np.arange(steps)[:, None]
+        tables[:, :, _POSITION] += ahead
+        tables[:, :, _SLOT] += ahead
+        generated, min_tokens = np.array([(len(g.ids), g.min_tokens) for g in generations]).T
+        tables[:, :, _RULE] = self._rule(generated + ahead, min_tokens)
+        uniform = [self._running[each].uniform[len(each.ids) :][:steps] for each in generations]
+        tables[:, :, _UNIFORM:_RECENT] = np.stack(uniform, axis=1)
         return tables
 
-    def _rule(self, generation: Generation, generated: Any) -> Any:
-        return 2 * (generated % self._frame) + (generated >= generation.min_tokens)
+    def _rule(self, generated: Any, min_tokens: Any) -> Any:
+        return 2 * (generated % self._frame) + (generated >= min_tokens)
 
     def _admit(self) -> list[Generation]:
         """Move sequences from waiting to running, in order, and return those that moved."""
         starting: list[Generation] = []
         prompt_budget = PROMPT_TOKENS_PER_STEP
+        taken = {state.seat for state in self._running.values()}
+        free_seats = (number for number in itertools.count(1) if number not in taken)
         while self._waiting and prompt_budget > 0 and len(self._running) < MAX_RUNNING_SEQUENCES:
             slots = self._waiting[0].cache_slots
             first_slot = _first_free_slot(self._running.values(), slots)
@@ -242,8 +247,7 @@ class TokenGenerator:
             uniform = np.random.default_rng(generation.seed).random((generation.max_tokens, 2))
             window = self._sampling.repetition_window
             recent = deque([-1] * window, maxlen=window)  # -1 is no column
-            seats = {state.seat for state in self._running.values()}
-            seat = next(number for number in itertools.count(1) if number not in seats)
+            seat = next(free_seats)
             self._running[generation] = _SequenceState(seat, first_slot, slots, uniform, recent)
             if self._has_been_fed is not None:
                 self._has_been_fed[seat] = False
@@ -264,7 +268,7 @@ class TokenGenerator:
             else:
                 for position, id_ in enumerate(generation.prompt):
                     fed.append((id_, position, state.first_slot + position, state.seat))
-            rule = self._rule(generation, generated)
+            rule = self._rule(generated, generation.min_tokens)
             draws.append((len(fed) - 1, rule, *state.uniform[generated].tolist(), *state.recent))
         table = np.zeros((len(fed), self._table_columns))
         table[:, :_LAST_FED] = fed
@@ -288,32 +292,34 @@ class TokenGenerator:
         self, table: Tensor, prompt_lengths: Sequence[int], sequences: int
     ) -> Tensor:
         """Do all of a step's work on the device. The kernels do not need `prompt_lengths`."""
-        ids = table[:, _ID].long()
-        positions = table[:, _POSITION].long()
-        slots = table[:, _SLOT].long()
-        draws = table[:sequences].long()
+        integers = table.T.to(torch.long, memory_format=torch.contiguous_format)
+        ids, positions, slots, seats = integers[:_LAST_FED]
+        draws = integers.T[:sequences]
         logits = self.backbone(ids, positions, slots, prompt_lengths, draws[:, _LAST_FED])
         if self._has_been_fed is not None:
-            seats, columns = table[:, _SEAT].long(), self._column_by_id[ids]
+            columns = self._column_by_id[ids]
             self._has_been_fed[seats, columns] = torch.ones_like(seats, dtype=torch.bool)
             is_repeat = self._has_been_fed[seats[draws[:, _LAST_FED]], :-1]
             logits = penalise_repeats(logits, is_repeat, self._sampling.repetition_penalty)
-        logits.masked_fill_(self._banned_by_rule[draws[:, _RULE]], -torch.inf)
+        logits.masked_fill_(self._banned_by_rule.index_select(0, draws[:, _RULE]), -torch.inf)
         uniform = table[:sequences, _UNIFORM:_RECENT]
         return sample(logits, uniform, draws[:, _RECENT:], self._sampling)
 
-    def _record_draws(self, generation: Generation, columns: Sequence[int]) -> None:
-        """Add the draws to the sequence, up to the one that ends it."""
-        ids, recent = generation.ids, self._running[generation].recent
-        for column in columns:
-            generation.failed = column == FAILED_DRAW
-            if not generation.failed:
-                generation.append(self._id_by_column[column])
-                recent.append(column)
-            if generation.failed or ids[-1] in self._end_ids or len(ids) >= generation.max_tokens:
+    def _record_draws(self, generations: Sequence[Generation], drawn: Tensor) -> None:
+        """Add its row of `drawn` [sequences, steps] to each, up to the draw that ends it."""
+        columns = drawn.cpu().numpy()
+        ids = self._id_by_column[columns]
+        is_last = np.isin(ids, list(self._end_ids)) | (columns == FAILED_DRAW)
+        is_last[:, -1] = True
+        rows = zip(generations, columns.tolist(), ids.tolist(), is_last.argmax(1), strict=True)
+        for generation, own_columns, own_ids, last in rows:
+            generation.failed = own_columns[last] == FAILED_DRAW
+            generation.extend(own_ids[: last if generation.failed else last + 1])
+            self._running[generation].recent.extend(own_columns)
+            is_full = len(generation.ids) >= generation.max_tokens
+            if generation.failed or is_full or generation.ids[-1] in self._end_ids:
                 generation.done = True
                 del self._running[generation]
-                return
 
     def _use(self, sampling: Sampling) -> None:
         self._sampling = sampling

@@ -19,8 +19,9 @@ class _EndingGeneration(Generation):
     length: int = 0
     end: int = 0
 
-    def append(self, id_: int) -> None:
-        super().append(self.end if len(self.ids) == self.length else id_)
+    def extend(self, ids: list[int]) -> None:
+        room = self.length - len(self.ids)
+        super().extend(ids if len(ids) <= room else [*ids[:room], self.end])
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 import triton
@@ -12,14 +11,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from reward_server.runtime.kernels.launch import Tiling, launch
+from reward_server.runtime.kernels.launch import Tiling, is_hopper, launch
 from reward_server.runtime.packing import QUERY_TILE, Packing
 
 # At 128 registers a thread, four programs share a multiprocessor.
 ATTENTION_TILINGS = ({"KEYS": 64, "num_warps": 4, "num_stages": 3, "maxnreg": 128},)
 # A tensor descriptor takes no registers for addresses, and five programs fit.
 WHOLE_TILING = {"KEYS": 64, "num_warps": 4, "num_stages": 2, "maxnreg": 96}
-HOPPER = 9  # the major compute capability for which that tiling was chosen
 WIDE_HEAD_TILINGS = (  # for heads of more than 64 channels
     {"KEYS": 64, "num_warps": 4, "num_stages": 2},
     {"KEYS": 32, "num_warps": 4, "num_stages": 1},
@@ -169,12 +167,6 @@ def _attention(
     tl.store(out_pointers, acc * (1.0 / running_sum)[:, None], mask=is_query)
 
 
-@cache
-def _is_hopper(device: torch.device) -> bool:
-    major, _ = torch.cuda.get_device_capability(device)
-    return major == HOPPER
-
-
 def attention(
     qkv: Tensor, packing: Packing, heads: int, relative: tuple[Tensor, Tensor, Tensor] | None
 ) -> Tensor:
@@ -189,7 +181,7 @@ def attention(
     }
     # A CUDA graph may be replayed with chunks.
     is_whole = relative is None and not any(packing.chunks) and not packing.graphed
-    if is_whole and head_width == 64 and _is_hopper(qkv.device):
+    if is_whole and head_width == 64 and is_hopper(qkv.device):
         key_tiles = TensorDescriptor.from_tensor(qkv, [WHOLE_TILING["KEYS"], head_width])
         _whole_attention[(len(tiles) * heads,)](qkv, key_tiles, tiles, out, **sizes, **WHOLE_TILING)
         return out

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
+import torch
 from triton.runtime.errors import OutOfResources
 
 Tiling = dict[str, int]  # a kernel's tile sizes, and Triton's launch options
 
 # Launches that ran out of shared memory, and are not tried again.
 _too_large: set[tuple[Any, ...]] = set()
+
+
+def is_hopper(device: torch.device) -> bool:
+    """Say whether this is an H100 or its like, the only cards on which tilings were timed."""
+    return _major_capability(device) == 9
+
+
+@cache
+def _major_capability(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0]
 
 
 def launch(
