@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from operator import length_hint
 
-from reward_server.records import Rollout, RowError
+from reward_server.records import Rollout, RowError, codebooks_of
 
-MAX_IDS = 65_536  # in a row, stops and padding included
+MAX_IDS = 65_536  # in a row, with its stops, its padding and every code of a frame
 MAX_COMPLETION_CHARACTERS = 32 * MAX_IDS
 MAX_TEXT_CHARACTERS = 4000  # of a text or transcript; five minutes of speech is about 1,500
 MAX_FIELD_CHARACTERS = 65_536  # of a group, a voice's name or pinyin
@@ -45,7 +45,7 @@ def check_rollout(rollout: Rollout) -> None:
 
     Call it before work that grows with the row.
     """
-    if length_hint(rollout.tokens) > MAX_IDS:
+    if length_hint(rollout.tokens) * (codebooks_of(rollout.tokens) or 1) > MAX_IDS:
         raise RowError("too_long", f"The row has over {MAX_IDS} tokens, which is the limit.")
     if len(rollout.completion or "") > MAX_COMPLETION_CHARACTERS:
         raise RowError(

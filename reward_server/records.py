@@ -20,6 +20,8 @@ Status = Literal["ok", "empty", "invalid_token", "too_long", "bad_text", "error"
 Cause = Literal["input", "scorer"]
 POLICY_FAULTS: tuple[Status, ...] = ("empty", "invalid_token", "too_long")
 SPEECH_FIELDS = ("tokens", "completion", "audio", "transcript")
+# One step of speech: a code, or a frame with a code from each codebook if its codec has several.
+Token = Any
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Rollout:
     """A text and one attempt to say it, in one of four forms or as audio with a transcript."""
 
     text: str
-    tokens: Sequence[int] | None = None  # speech codes from 0, not a tokenizer's ids
+    tokens: Sequence[Token] | None = None  # speech codes from 0, not a tokenizer's ids
     _: KW_ONLY
     completion: str | None = None  # "<|s_12|><|s_345|>..."
     audio: str | os.PathLike[str] | np.ndarray | None = None  # a file, or an array of mono floats
@@ -155,12 +157,27 @@ class RowError(Exception):
         self.score = Score.failed(status, message, cause)
 
 
-def integer_tokens(tokens: Any) -> list[int]:
-    """Convert a list, an array or a tensor to plain integers, or raise `RowError`."""
+def integer_tokens(tokens: Any) -> list[Token]:
+    """Convert a list, an array or a tensor to integers or tuples of them, or raise `RowError`."""
     try:
-        values = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-        return [operator.index(value) for value in values]
+        values = list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+        if not codebooks_of(values):
+            return [operator.index(value) for value in values]
+        frames = [tuple(map(operator.index, frame)) for frame in values]
     except TypeError as error:
-        raise RowError(
-            "error", f"Tokens must be a flat list of integers: {error}.", cause="input"
-        ) from error
+        message = f"Tokens must be a flat list of integers, or a list of frames of them: {error}."
+        raise RowError("error", message, cause="input") from error
+    for position, frame in enumerate(frames):
+        if len(frame) != len(frames[0]):
+            message = f"Frame {position} has {len(frame)} codes, and the first {len(frames[0])}."
+            raise RowError("error", message, cause="input")
+    return frames
+
+
+def codebooks_of(tokens: Any) -> int:
+    """Count the codes in the first token if that is a frame, and otherwise return 0."""
+    if hasattr(tokens, "shape"):
+        return tokens.shape[1] if len(tokens.shape) == 2 else 0
+    first = tokens[0] if isinstance(tokens, list | tuple) and tokens else None
+    is_frame = isinstance(first, list | tuple) or getattr(first, "ndim", 0) == 1
+    return operator.length_hint(first) if is_frame else 0

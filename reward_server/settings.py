@@ -21,7 +21,7 @@ MINI = Path(__file__).parent / "mini"
 MINI_VOICES = str(MINI / "voices/voices.tsv")
 CHECK_DEFAULTS: dict[str, Any] = {"prompts": MINI_VOICES, "voices": 16}  # of both `check` commands
 AUTO = "auto"
-OWN_VOICES = "model:voices"  # as prompts: those that a family file names, or its only one
+OWN_VOICES = "model:voices"  # as prompts: those that a model has without any clip
 KEPT_FAMILY_FILE = "family.toml"  # in a policy's folder
 PACKAGED_FAMILIES = {
     name: Path(__file__).parent / f"families/from_file/{name}.toml" for name in ("llasa", "orpheus")
@@ -92,8 +92,17 @@ _PRESETS = {
         judge="mini",
         sentence_length=16,
         slowest_seconds_a_character=0.25,
-    )
+    ),
+    "qwen3-tts": ModelPreset(prompts=OWN_VOICES),  # Its decoder takes no voice.
 }
+
+
+def _is_qwen3_tts(model: str) -> bool:
+    """Tell it from a folder's codec, or else from a hub id, since nothing may be downloaded."""
+    path = Path(model).expanduser()
+    if os.path.isdir(path):
+        return os.path.isfile(path / "speech_tokenizer/config.json")
+    return bool(re.search(r"qwen3-?tts", path.name, re.IGNORECASE))
 
 
 def family_file(model: str) -> Path | None:
@@ -222,6 +231,8 @@ class Settings:
     def preset(self) -> ModelPreset:
         if family_file(self.model):  # A user's own model may be of any size.
             return ModelPreset(prompts=OWN_VOICES, suits_cpu=self.model not in PACKAGED_FAMILIES)
+        if self.model not in _PRESETS and _is_qwen3_tts(self.model):
+            return _PRESETS["qwen3-tts"]
         return _PRESETS.get(self.model, ModelPreset())
 
     @property

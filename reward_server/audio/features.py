@@ -55,10 +55,10 @@ def _power_spectrum(audio: Tensor, fft: int, hop: int, reflect: int) -> Tensor:
     return torch.view_as_real(torch.fft.rfft(frames)).square().sum(-1)
 
 
-def prompt_mel(audio: Tensor, max_hz: float | None) -> Tensor:
-    """Map [..., samples] at 24 kHz to the flow's log mel [..., frames, 80], as Matcha-TTS does."""
-    magnitude = (_power_spectrum(audio, fft=1920, hop=480, reflect=720) + 1e-9).sqrt()
-    filters = slaney_filters(24000, fft=1920, bins=80, max_hz=max_hz or 12000, device=audio.device)
+def prompt_mel(audio: Tensor, max_hz: float | None, fft: int = 1920, bins: int = 80) -> Tensor:
+    """Map [..., samples] at 24 kHz to a log mel [..., frames, bins], as Matcha-TTS does."""
+    magnitude = (_power_spectrum(audio, fft, hop=fft // 4, reflect=3 * fft // 8) + 1e-9).sqrt()
+    filters = slaney_filters(24000, fft, bins, max_hz=max_hz or 12000, device=audio.device)
     return (magnitude @ filters).clamp(min=1e-5).log()
 
 

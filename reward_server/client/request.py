@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import struct
 from collections import defaultdict
@@ -14,7 +15,7 @@ from reward_server.audio.io import prompt_content, rollout_audio
 from reward_server.client.wire import NO_SEED, fields_to_json, shortcuts_to_json
 from reward_server.errors import InputError
 from reward_server.limits import check_rollout
-from reward_server.records import Rollout, RowError, integer_tokens
+from reward_server.records import Rollout, RowError, codebooks_of, integer_tokens
 from reward_server.runtime.batching import padded_batches
 
 MAX_REQUEST_BYTES = 32_000_000  # unless the server's limit is lower
@@ -32,6 +33,7 @@ class SpeechInput:
     value: np.ndarray | str
     # What the row brings besides, by tensor. A request has a tensor only if a row needs it.
     extras: Mapping[str, bytes] = field(default_factory=dict)
+    codebooks: int = 0  # If its tokens are frames, `value` has one frame's codes after another's.
 
     @classmethod
     def of(cls, rollout: Rollout) -> SpeechInput:
@@ -53,11 +55,13 @@ class SpeechInput:
         if rollout.transcript is not None:
             return cls("TRANSCRIPT", rollout.transcript)
         tokens = integer_tokens(rollout.tokens)
-        if tokens and max(map(abs, tokens)) >= 2**31:
+        codebooks = codebooks_of(tokens)
+        codes = list(itertools.chain(*tokens)) if codebooks else tokens
+        if codes and max(map(abs, codes)) >= 2**31:
             raise RowError(
                 "error", "A token does not fit in 32 bits, so it is no speech code.", cause="input"
             )
-        return cls("TOKENS", np.array(tokens, dtype=np.int32))
+        return cls("TOKENS", np.array(codes, dtype=np.int32), codebooks=codebooks)
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,8 @@ def encode_request(rollouts: Sequence[Rollout], speech: Sequence[SpeechInput]) -
     columns = _common_columns(rollouts) | _speech_columns(speech)
     for name in sorted({name for row in speech for name in row.extras}):
         columns[name] = [row.extras.get(name, b"") for row in speech]
+    if any(row.codebooks for row in speech):
+        columns["CODEBOOKS"] = np.array([[row.codebooks] for row in speech], np.int32)
     for name, column in columns.items():
         if isinstance(column, list):
             blob = _encode_strings(column)

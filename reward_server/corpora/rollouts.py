@@ -17,9 +17,10 @@ from reward_server.corpora.messages import are_messages
 from reward_server.corpora.rows import TableRow, is_blank, parse_label
 from reward_server.errors import InputError, RunOnError
 from reward_server.limits import MAX_IDS
-from reward_server.records import Rollout, Score
+from reward_server.records import Rollout, Score, Token, codebooks_of
 
 SCORE_FILE_VERSION = 1
+FRAMES_VERSION = 2  # of a row whose tokens are frames, which an earlier release cannot score
 _TOKEN_COLUMNS = ("tokens", "code", "completion")
 _VERL_COMPLETION = "output"  # in the rollouts that verl dumps, beside `gts`
 # A score has these too, but they may be a row's input, which an unset one must not erase.
@@ -56,7 +57,9 @@ def with_score(
     columns: Mapping[str, Any], score: Score, own_transcript: bool = False
 ) -> dict[str, Any]:
     """Make a row of a score file. What an earlier score left among `columns` is replaced."""
-    added = score.as_dict() | {"format_version": SCORE_FILE_VERSION}
+    cells = (cell for name, cell in columns.items() if column_key(name) in _TOKEN_COLUMNS)
+    version = FRAMES_VERSION if any(map(_holds_frames, cells)) else SCORE_FILE_VERSION
+    added = score.as_dict() | {"format_version": version}
     if own_transcript:
         added[_OWN_TRANSCRIPT] = True
     kept = {}
@@ -160,7 +163,23 @@ def _audio_arguments(audio: AudioSource) -> dict[str, Any]:
         raise type(reason)(f"Cannot use {audio.name}: {reason}.") from reason
 
 
-def _parse_tokens(value: Any, column: str) -> list[int]:
+def _holds_frames(cell: Any) -> bool:
+    """In a text, "[[1, 2, 3]]" is a batch of one row, and "[[1], [2]]" a column."""
+    if isinstance(cell, str):
+        return bool(re.match(r"\s*\[\s*\[\s*[-0-9.]+[\s,;]+[-0-9][^][]*\][\s,;]*\[", cell))
+    return bool(codebooks_of(cell))
+
+
+def _parse_tokens(value: Any, column: str) -> list[Token]:
+    if not _holds_frames(value):
+        return _parse_codes(value, column)
+    if isinstance(value, str):
+        matches = itertools.islice(re.finditer(r"[^][\s,;][^][]*", value), MAX_IDS + 1)
+        value = [match[0] for match in matches]
+    return [_parse_codes(frame, column) for frame in value]
+
+
+def _parse_codes(value: Any, column: str) -> list[int]:
     if isinstance(value, str):  # "[1, 2, 3]" or "1 2 3" in a cell
         # One token past the limit is enough to fail the row.
         matches = itertools.islice(re.finditer(r"[^\s,;\[\]]+", value), MAX_IDS + 1)

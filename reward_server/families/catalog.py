@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reward_server.errors import InputError, explain_missing
 from reward_server.families.cosyvoice import COSYVOICE2, COSYVOICE3
 from reward_server.families.family import Family
+from reward_server.families.qwen3_tts import QWEN3_TTS
 from reward_server.families.spark import SPARK
 from reward_server.files.catalog import Catalog, matching_files
 from reward_server.settings import PACKAGED_FAMILIES, Settings, family_file
@@ -19,7 +21,9 @@ if TYPE_CHECKING:
     from reward_server.families.decoder import Decoder
     from reward_server.families.prompt import PromptEncoder
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (COSYVOICE2, COSYVOICE3, SPARK)}
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (COSYVOICE2, COSYVOICE3, SPARK, QWEN3_TTS)
+}
 
 FAMILY_NAMES = (*FAMILIES, *PACKAGED_FAMILIES)
 _MODELS = Catalog(
@@ -39,7 +43,8 @@ def model_family(model: str, hub: str = "auto") -> Family:
         with explain_missing("scorer"):
             from reward_server.families.from_file.family import read_family
         return read_family(path, hub, is_named=path == Path(model).expanduser())
-    return _family_in(model_folder(model, [], hub))
+    fetch = partial(model_folder, model, hub=hub)
+    return _family_in(fetch([])).of_model(fetch)
 
 
 def model_folder(model: str, files: Sequence[str], hub: str = "auto") -> Path:

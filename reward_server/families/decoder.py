@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from reward_server.console.flags import flag
 from reward_server.errors import InputError
 from reward_server.families.prompt import Prompt
+from reward_server.records import Token
 from reward_server.runtime.batching import packed_batches
 from reward_server.runtime.packing import upload
 from reward_server.runtime.spare_time import between_steps
@@ -24,7 +25,7 @@ from reward_server.settings import Shortcuts
 VOCODER_FRAMES = {"cuda": 6000, "cpu": 600}
 
 AnyDecoder = TypeVar("AnyDecoder", bound="Decoder")
-TokenRows = Sequence[Sequence[int]]  # no row is empty, and every code is in range
+TokenRows = Sequence[Sequence[Token]]  # no row is empty, and every code is in range
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ networks only when they are called.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Literal
@@ -31,6 +31,7 @@ class Family:
     """Models that share a token layout and the architecture of their decoder."""
 
     has_shortcuts: ClassVar[bool] = False
+    decoder_takes_voices: ClassVar[bool] = True  # If not, its tokens alone decide who speaks.
 
     name: str  # for --model and --family
     title: str  # as its makers write it
@@ -61,6 +62,10 @@ class Family:
     def codec_files(self) -> tuple[str, ...]:
         """The patterns of all that its decoder and its prompt encoder load."""
         return (*self.decoder_files, *self.tokenizer_files, *self.speaker_files)
+
+    def of_model(self, fetch: Callable[[Sequence[str]], Path]) -> Family:
+        """Add what one model's files say. `fetch` returns its folder, with the given patterns."""
+        return self
 
     def load_decoder(self, folder: Path, device: torch.device) -> Decoder:
         raise NotImplementedError

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -24,9 +25,9 @@ SpeakerNetwork = Callable[[Sequence[Tensor]], Tensor]
 class Prompt:
     """A recording of a voice, encoded for a decoder to imitate."""
 
-    tokens: Tensor  # [n] int64
-    mel: Tensor  # [2n, 80]; empty for Spark-TTS
-    speaker: Tensor  # [192]; for Spark-TTS its 32 global tokens, as int64
+    tokens: Tensor  # [n] int64, or [n, codebooks]
+    mel: Tensor  # [2n, 80]; empty unless the decoder has a flow
+    speaker: Tensor  # a vector; for Spark-TTS its 32 global tokens, as int64
 
     @classmethod
     def of_own_voice(cls, number: int) -> Prompt:
@@ -84,6 +85,11 @@ def fingerprint_of(settings: object, paths: Iterable[Path]) -> str:
             while block := file.read(1 << 20):
                 digest.update(block)
     return digest.hexdigest()
+
+
+def without_tf32() -> AbstractContextManager[None]:
+    """Keep cuDNN from rounding, which would change a clip's tokens."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def long_enough(clip: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from reward_server.records import Rollout, RowError, integer_tokens
+from reward_server.records import Rollout, RowError, Token, codebooks_of, integer_tokens
 
 END_OF_TEXT = "<|endoftext|>"  # Qwen's own, which pads
 _TOKEN_OR_CHARACTER = re.compile(r"<\|\w+\|>|\S")
@@ -27,7 +27,7 @@ _FOREIGN_ID = 999_999_999
 class SpeechTokens(NamedTuple):
     """What a rollout gives its decoder. Every value is within range."""
 
-    codes: tuple[int, ...]
+    codes: tuple[Token, ...]
     speaker: tuple[int, ...] = ()  # the global tokens of a voice that the policy made up
 
 
@@ -54,6 +54,7 @@ class Vocabulary:
     # The codes of silence and breath. The family's own code shortens a long run of them.
     quiet_codes: frozenset[int] = frozenset()
     frame: int = 1  # How many codes are interleaved. Each place has an equal share of the ids.
+    codebooks: int = 0  # How many codes a token has, if it is a frame of them.
 
     @cached_property
     def spellings(self) -> list[str]:
@@ -96,13 +97,17 @@ class Vocabulary:
     def split(self, completion: str) -> list[str]:
         return _TOKEN_OR_CHARACTER.findall(completion)
 
-    def ids(self, rollout: Rollout) -> list[int]:
+    def ids(self, rollout: Rollout) -> list[Token]:
         """Return the ids of a rollout's tokens or completion, not yet checked for range."""
         if rollout.completion is not None:
             return [self.id_of(token) for token in self.split(rollout.completion)]
-        return integer_tokens(rollout.tokens)
+        tokens = integer_tokens(rollout.tokens)
+        if tokens and (found := codebooks_of(tokens)) != self.codebooks:
+            message = f"This model takes {_shape(self.codebooks)}, and not {_shape(found)}."
+            raise RowError("error", message, cause="input")
+        return tokens
 
-    def speech(self, ids: Iterable[int], max_tokens: int) -> SpeechTokens:
+    def speech(self, ids: Iterable[Token], max_tokens: int) -> SpeechTokens:
         """Drop trailing stops and check the rest, so that only valid codes reach a device."""
         codes = list(ids)
         self._check_range(codes)
@@ -115,10 +120,7 @@ class Vocabulary:
         while codes and codes[-1] in self.stop_ids:
             codes.pop()
 
-        if not codes:
-            raise RowError("empty", "The rollout has no speech tokens.")
-        if len(codes) > max_tokens:
-            raise RowError("too_long", f"{len(codes)} tokens, over the limit of {max_tokens}.")
+        _check_length(codes, max_tokens)
         if max(codes) >= self.codes:
             position = next(index for index, code in enumerate(codes) if code >= self.codes)
             raise RowError("invalid_token", f"The token at position {position} is not speech.")
@@ -135,7 +137,7 @@ class Vocabulary:
         kept = zip(codes, self.sounding(codes), strict=True)
         return [code for code, sounds in kept if sounds or code >= self.codes]
 
-    def sounding(self, ids: Iterable[int]) -> list[bool]:
+    def sounding(self, ids: Iterable[Token]) -> list[bool]:
         """Tell for each id whether it becomes a frame of the audio."""
         sounds = []
         quiet_run = 0
@@ -184,3 +186,47 @@ class Vocabulary:
             f"Token {stray} is not among the speech codes, {self.spellings[0]} to "
             f"{self.spellings[self.codes - 1]}. {cause}"
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackedVocabulary(Vocabulary):
+    """A token is a frame, with a code from each codebook. Such tokens have no spelling."""
+
+    stop_code: int  # which ends the speech, as the first of a frame
+
+    def ids(self, rollout: Rollout) -> list[Token]:
+        if rollout.completion is not None:
+            message = f"This model has no completions. Give tokens: {_shape(self.codebooks)}."
+            raise RowError("error", message, cause="input")
+        return super().ids(rollout)
+
+    def speech(self, ids: Iterable[Token], max_tokens: int) -> SpeechTokens:
+        frames = list(ids)
+        while frames and frames[-1][0] == self.stop_code:
+            frames.pop()
+        _check_length(frames, max_tokens)
+        for position, frame in enumerate(frames):
+            if frame[0] == self.stop_code:
+                raise RowError("invalid_token", f"The token at position {position} is not speech.")
+            if min(frame) < 0 or max(frame) >= self.codes:
+                stray = min(frame) if min(frame) < 0 else max(frame)
+                message = (
+                    f"Frame {position} holds {stray}, but each codebook's codes run from 0 to "
+                    f"{self.codes - 1}. Send only the real frames, without padding or offsets."
+                )
+                raise RowError("error", message, cause="input")
+        return SpeechTokens(tuple(frames))
+
+    def sounding(self, ids: Iterable[Token]) -> list[bool]:
+        return [frame[0] != self.stop_code for frame in ids]
+
+
+def _check_length(tokens: Sequence[Token], max_tokens: int) -> None:
+    if not tokens:
+        raise RowError("empty", "The rollout has no speech tokens.")
+    if len(tokens) > max_tokens:
+        raise RowError("too_long", f"{len(tokens)} tokens, over the limit of {max_tokens}.")
+
+
+def _shape(codebooks: int) -> str:
+    return f"a list of frames of {codebooks} codes" if codebooks else "a flat list of integers"

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from reward_server.errors import InputError
@@ -25,9 +24,12 @@ def required(path: Path) -> Path:
     return path
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
+def read_safetensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
+    """Read the tensors whose names have the prefix, under the rest of their names."""
     try:
-        return load_file(required(path))
+        with safe_open(required(path), "pt") as file:
+            keys = [key for key in file.offset_keys() if key.startswith(prefix)]
+            return {key.removeprefix(prefix): file.get_tensor(key) for key in keys}
     except (SafetensorError, OSError) as error:
         raise InputError(
             f"{path} is truncated, a Git LFS pointer, or not safetensors ({error}). "

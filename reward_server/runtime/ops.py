@@ -43,12 +43,16 @@ def is_fused(x: Tensor, *widths: int) -> bool:
 
 
 def snake(x: Tensor, alpha: Tensor) -> Tensor:
-    """Compute x + sin²(αx) / α, with one α for each channel. Zeros stay zeros."""
+    """Compute x + sin²(αx) / β. Zeros stay zeros.
+
+    `alpha` holds α and β as [2, channels], or is [channels] where they are equal.
+    """
     if is_fused(x):
         from reward_server.runtime.kernels import conv as kernels
 
         return kernels.snake(x, alpha)
-    return torch.addcmul(x, (x * alpha).sin().square(), (alpha + 1e-9).reciprocal())
+    alpha, beta = alpha.expand(2, -1)
+    return torch.addcmul(x, (x * alpha).sin().square(), (beta + 1e-9).reciprocal())
 
 
 def conv(

@@ -102,8 +102,8 @@ class Scorer:
             self.meter,
         )
         # A family file's codec takes no voice, and has no network that tells one from another.
-        self._decoder_takes_voices = not family_file(settings.model)
-        self._tells_voices = self._decoder_takes_voices or self._reward_config.terms.speaker.model
+        self._has_speaker_network = not family_file(settings.model)
+        self._tells_voices = self._has_speaker_network or self._reward_config.terms.speaker.model
         if "speaker" in self._reward_config.measured_terms() and not self._tells_voices:
             raise InputError(
                 f"{settings.model} has no speaker network for the speaker term. Name one in the "
@@ -202,7 +202,7 @@ class Scorer:
 
         with self._loading("decoder"):
             encoder = self.prompt_encoder
-            if self._decoder_takes_voices:
+            if self._has_speaker_network and not self._family.has_own_voices:
                 tone = torch.arange(SPEECH_RATE, device=self.hardware.device).sin()
                 encoder.speaker_vectors([tone])
         return encoder
@@ -387,6 +387,10 @@ class Scorer:
             except InputError as reason:
                 message = f"Cannot use the row's prompt: {reason}."
                 raise RowError("error", message, cause="input") from reason
+
+    @property
+    def _decoder_takes_voices(self) -> bool:
+        return self._has_speaker_network and self._family.decoder_takes_voices
 
     @cached_property
     def _family(self) -> Family:

@@ -129,7 +129,7 @@ def card(capability, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="module")
 def decoders():
-    decoders = {"spark": FAMILIES["spark"].random_decoder(CPU)}
+    decoders = {name: FAMILIES[name].random_decoder(CPU) for name in ("spark", "qwen3-tts")}
     assert set(FAMILIES) == {*decoders, *FEWER_BLOCKS}
     for family, fewer in FEWER_BLOCKS.items():
         config = RELEASED[family]
@@ -147,7 +147,8 @@ def run_large_batch(decoder, view):
 
 
 def decode(decoder):
-    decoder([[1, 2]], [decoder.random_prompt(2, torch.Generator().manual_seed(0))], [0])
+    prompt = decoder.random_prompt(2, torch.Generator().manual_seed(0))
+    decoder([prompt.tokens.tolist()], [prompt], [0])
     if isinstance(decoder, CosyVoiceDecoder):  # That took a CUDA graph's tilings.
         run_large_batch(decoder, WHOLE)
         run_large_batch(decoder, CHUNKED)  # These share their prompt.
@@ -211,8 +212,10 @@ def kernels_in_the_source():
 @pytest.mark.parametrize("capability", CARDS, ids="sm{}".format)
 def test_every_kernel_compiles_and_fits(capability, card, decoders, monkeypatch):
     """Triton itself raises at a launch that needs more memory than the card has."""
-    for decoder, dtype in product(decoders.values(), (torch.float16, torch.bfloat16)):
-        decode(decoder.accelerated(dtype))
+    for name, dtype in product(decoders, (torch.float16, torch.bfloat16)):
+        # Qwen3-TTS has Spark-TTS's tilings, so the card with the least memory will do.
+        if name != "qwen3-tts" or (capability, dtype) == (89, torch.float16):
+            decode(decoders[name].accelerated(dtype))
     recognise()
     encode_for_whisper()
     generate_and_update(monkeypatch)

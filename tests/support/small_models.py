@@ -1,10 +1,11 @@
-"""CosyVoice3 and Spark-TTS folders in their released layouts, small and with random weights."""
+"""Folders of the other families in their released layouts, small and with random weights."""
 
 import shutil
 
 import torch
 import transformers
 from safetensors.torch import save_file
+from small_qwen3_tts import write_model
 
 from reward_server.families.cosyvoice import checkpoint as cosyvoice_checkpoint
 from reward_server.families.cosyvoice import config as cosyvoice_config
@@ -142,3 +143,11 @@ def spark(folder):
         table[tokenizer.convert_tokens_to_ids(semantic), 0] = 10
     llm.save_pretrained(folder / "LLM")
     return folder
+
+
+def qwen3_tts(folder):
+    return write_model(folder, "base")
+
+
+def qwen3_tts_custom(folder):
+    return write_model(folder, "custom")

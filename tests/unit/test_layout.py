@@ -151,7 +151,7 @@ def test_nothing_outside_their_folders_branches_on_a_family_or_a_recogniser():
     assert named == {
         *(
             ("reward_server.settings", default)
-            for default in ("cosyvoice2", "sensevoice", "paraformer")
+            for default in ("cosyvoice2", "sensevoice", "paraformer", "qwen3-tts")
         ),
         ("reward_server.serving", "sensevoice"),  # upstream's name for a Triton model
     }

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from reward_server.errors import InputError
-from reward_server.families import FAMILIES
+from reward_server.families import FAMILIES, Family
 from reward_server.settings import KEPT_FAMILY_FILE, Settings, family_file
 
 DEEPSPEED_FILE = "mp_rank_00_model_states.pt"  # in the folder of one of its checkpoints
@@ -39,7 +39,7 @@ class Origin:
         if (path / "run.json").is_file():
             base = _saved_base(path / "policy")
             return cls("run", path, base or source, base_is_guessed=not base)
-        is_released = any((path / family.policy_weights).exists() for family in FAMILIES.values())
+        is_released = any((path / _sign_of(family)).exists() for family in FAMILIES.values())
         if any(path.glob("model*.safetensors")) and not is_released:
             base = _saved_base(path)
             return cls("hugging_face", path, base or Settings.model, base_is_guessed=not base)
@@ -120,6 +120,11 @@ class Origin:
                 if record := _read_json_object(folder / "run.json"):
                     return record
         return {}
+
+
+def _sign_of(family: Family) -> str:
+    """Name a file of its released folders that no Hugging Face folder has."""
+    return family.marker if family.policy_weights == "model.safetensors" else family.policy_weights
 
 
 def _saved_base(folder: Path) -> str | None:

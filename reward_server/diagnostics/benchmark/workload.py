@@ -13,7 +13,7 @@ from reward_server.corpora.tables import read_table
 from reward_server.errors import InputError
 from reward_server.families.decoder import Decoder
 from reward_server.families.family import Family
-from reward_server.records import Rollout
+from reward_server.records import Rollout, Token
 from reward_server.settings import MINI, Settings
 from reward_server.voices.bank import Voice, VoiceBank
 
@@ -100,7 +100,10 @@ class RandomRollouts:
                 rollouts.append(Rollout(text, tokens, voice=self._voice_names[group]))
         return rollouts
 
-    def _random_tokens(self, count: int) -> list[int]:
+    def _random_tokens(self, count: int) -> list[Token]:
+        if codebooks := self._family.vocabulary.codebooks:
+            each = range(self._family.vocabulary.codes)
+            return [tuple(self._rng.choices(each, k=codebooks)) for _ in range(count)]
         frame = self._family.vocabulary.frame
         codes_a_place = self._family.vocabulary.codes_a_place
         codes = self._rng.choices(range(min(_COMMON_CODES, codes_a_place)), k=count)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor
 from reward_server.audio.io import Audio
 from reward_server.console.logs import quiet_transformers
 from reward_server.errors import InputError
-from reward_server.families.prompt import Prompt, fingerprint_of, repeated
+from reward_server.families.prompt import Prompt, fingerprint_of, repeated, without_tf32
 from reward_server.families.spark.checkpoint import WEIGHTS_FILE, load_checkpoint
 from reward_server.families.spark.config import BICODEC_SAMPLE_RATE, SAMPLES_PER_TOKEN, read_config
 from reward_server.families.spark.decoder import BiCodecDecoder
@@ -98,7 +97,7 @@ class SparkEncoder:
         extractor, model = self._wav2vec2
         values = extractor(speech.numpy(), sampling_rate=BICODEC_SAMPLE_RATE, return_tensors="pt")
         # wav2vec2 draws a number for each layer even when it drops none.
-        with _without_tf32(), torch.random.fork_rng(devices=[]):
+        with without_tf32(), torch.random.fork_rng(devices=[]):
             states = model(values.input_values.to(self._device), output_hidden_states=True)
         return torch.stack([states.hidden_states[layer][0] for layer in MIXED_LAYERS]).mean(0)
 
@@ -110,14 +109,14 @@ class SparkEncoder:
     def speaker(self, speech: Tensor) -> Tensor:
         """Return the global tokens of the clip, repeated or cut to the reference length of 6 s."""
         reference = repeated(speech, self._reference_samples)
-        with _without_tf32():
+        with without_tf32():
             return self._tokenizer.global_tokens(reference.to(self._device)).cpu()
 
     @torch.inference_mode()
     def speaker_vectors(self, clips: Sequence[Tensor]) -> Tensor:
         """Return the vectors that the decoder makes of the clips' global tokens."""
         references = torch.stack([repeated(clip, self._reference_samples) for clip in clips])
-        with _without_tf32():
+        with without_tf32():
             tokens = [self._tokenizer.global_tokens(part) for part in references.split(_AT_ONCE)]
         return self._speaker_vector(torch.cat(tokens))
 
@@ -131,10 +130,6 @@ class SparkEncoder:
             samples = normalise_volume(samples)
         speech = torch.from_numpy(samples)
         return Prompt(self.tokens(speech), torch.zeros(0), self.speaker(speech))
-
-
-def _without_tf32() -> AbstractContextManager[None]:
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 def normalise_volume(samples: np.ndarray) -> np.ndarray:

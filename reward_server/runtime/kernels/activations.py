@@ -59,6 +59,7 @@ def mish(x):
 
 
 @triton.jit
-def snake(x, alpha):
-    sine = libdevice.fast_sinf(x * alpha)
-    return x + sine * sine * (1.0 / (alpha + 1e-9))
+def snake(x, alphas, inside, TO_BETA: tl.constexpr):
+    """`alphas` points to each column's α, and its β lies TO_BETA values further on."""
+    sine = libdevice.fast_sinf(x * tl.load(alphas, inside, 1.0).to(tl.float32))
+    return x + sine * sine * (1.0 / (tl.load(alphas + TO_BETA, inside, 1.0).to(tl.float32) + 1e-9))

@@ -46,6 +46,7 @@ def _conv(
     OUTPUTS: tl.constexpr,
     EPSILON: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    TO_BETA: tl.constexpr,
     GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
@@ -83,9 +84,7 @@ def _conv(
     if ACTIVATION == "gelu":
         acc = activations.gelu(acc)
     if alpha is not None:
-        acc = activations.snake(
-            acc, tl.load(alpha + columns, is_output, 1.0).to(tl.float32)[None, :]
-        )
+        acc = activations.snake(acc, alpha + columns[None, :], is_output[None, :], TO_BETA)
     if shift is not None:
         acc += tl.load(shift + columns, is_output, 0.0).to(tl.float32)[None, :]
     inside = first_row + rows < frames
@@ -145,6 +144,7 @@ def conv(
         OUTPUTS=outputs,
         EPSILON=norm.eps if norm else 0.0,
         ACTIVATION=activation,
+        TO_BETA=0 if alpha is None else alpha.numel() - outputs,
         GROUPS=groups,
         COLUMNS=columns,
         STEP=_input_step(inputs),
@@ -166,13 +166,22 @@ def _input_step(inputs: int) -> int:
 
 
 @triton.jit(do_not_specialize=["frames"])
-def _snake(x, alpha, out, frames, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr):
+def _snake(
+    x,
+    alpha,
+    out,
+    frames,
+    WIDTH: tl.constexpr,
+    TO_BETA: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+):
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     inside = (rows < frames) & (columns < WIDTH)
     tile = tl.load(x + rows * WIDTH + columns, inside).to(tl.float32)
-    alphas = tl.load(alpha + columns, columns < WIDTH, 1.0).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, activations.snake(tile, alphas), inside)
+    tile = activations.snake(tile, alpha + columns, columns < WIDTH, TO_BETA)
+    tl.store(out + rows * WIDTH + columns, tile, inside)
 
 
 def snake(x: Tensor, alpha: Tensor) -> Tensor:
@@ -180,5 +189,6 @@ def snake(x: Tensor, alpha: Tensor) -> Tensor:
     out = torch.empty_like(x)
     columns = triton.next_power_of_2(x.shape[1])
     rows = max(SNAKE_VALUES // columns, 1)
-    _snake[(triton.cdiv(len(x), rows),)](x, alpha, out, len(x), x.shape[1], columns, rows)
+    sizes = x.shape[1], alpha.numel() - x.shape[1], columns, rows
+    _snake[(triton.cdiv(len(x), rows),)](x, alpha, out, len(x), *sizes)
     return out

@@ -16,8 +16,9 @@ from reward_server.client.wire import (
     score_to_json,
     shortcuts_from_json,
 )
+from reward_server.errors import InputError
 from reward_server.limits import MAX_IDS, check_rollout
-from reward_server.records import Rollout, Score, readable, with_results
+from reward_server.records import Rollout, Score, Token, readable, with_results
 from reward_server.serving.dispatcher import Dispatcher
 from reward_server.serving.metrics import ServerMetrics
 from reward_server.serving.triton.requests import (
@@ -70,6 +71,7 @@ class ScoringModels:
                 TensorSpec("GT_TEXT", bytes),
                 TensorSpec("TOKENS", np.int32, optional=True),
                 TensorSpec("TOKEN_LENS", np.int32, optional=True),
+                TensorSpec("CODEBOOKS", np.int32, optional=True),
                 TensorSpec("COMPLETION", bytes, optional=True),
                 TensorSpec("WAV", np.float32, optional=True),
                 TensorSpec("WAV_LENS", np.int32, optional=True),
@@ -158,9 +160,15 @@ def _read_rollout(row: RequestRow) -> Rollout:
     return rollout
 
 
-def _read_tokens(row: RequestRow) -> list[int]:
+def _read_tokens(row: RequestRow) -> list[Token]:
     # One token past the limit is enough to fail the row, and a huge list is never built.
-    return row.unpadded("TOKENS", "TOKEN_LENS")[: MAX_IDS + 1].tolist()
+    codes = row.unpadded("TOKENS", "TOKEN_LENS")[: MAX_IDS + 1]
+    codebooks = row.scalar("CODEBOOKS")
+    if not codebooks or len(codes) > MAX_IDS:
+        return codes.tolist()
+    if codebooks < 0 or len(codes) % codebooks:
+        raise InputError(f"The {len(codes)} TOKENS are not whole frames of {codebooks} CODEBOOKS.")
+    return codes.reshape(-1, codebooks).tolist()
 
 
 def _read_audio(row: RequestRow) -> np.ndarray:

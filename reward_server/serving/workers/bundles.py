@@ -9,7 +9,7 @@ from operator import length_hint
 
 import numpy as np
 
-from reward_server.records import Rollout, RowError, integer_tokens
+from reward_server.records import Rollout, RowError, Token, integer_tokens
 from reward_server.serving.workers.jobs import SpokenClip
 
 # The unit of cost is the time to decode one token.
@@ -77,7 +77,7 @@ def _conditions(rollout: Rollout) -> tuple[object, ...]:
     return group, rollout.voice, rollout.prompt_audio, rollout.seed, rollout.shortcuts
 
 
-def _tokens_of(rollout: Rollout) -> list[int]:
+def _tokens_of(rollout: Rollout) -> list[Token]:
     """Return the tokens of a list or an array, or none if the worker will refuse them."""
     try:
         return [] if rollout.tokens is None else integer_tokens(rollout.tokens)
