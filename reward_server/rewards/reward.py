@@ -82,14 +82,18 @@ class Reward:
     def languages(self, rollout: Rollout) -> tuple[str, str]:
         """Return the language that a recogniser should listen for, and that of the text.
 
-        Raise `RowError` if the rollout's text cannot be scored.
+        Raise `RowError` if it has none. Its other faults show only in `read_text`.
         """
-        expected = self._comparer.expect(rollout.text, rollout.pinyin, rollout.language)
-        compare, code = self._config.compare, expected.language.code
+        compare = self._config.compare
+        code = self._comparer.language_code(rollout.text, rollout.language)
         if compare.language == "text":
             return "auto" if code == UNDETERMINED else code, code
         # A reading that is not ours has no languages, and hears every text alike, as upstream does.
         return compare.language, code if compare.reading == "spoken" else compare.language
+
+    def read_text(self, rollout: Rollout) -> None:
+        """Work out and keep the text's readings, or raise `RowError` if it cannot be scored."""
+        self._comparer.expect(rollout.text, rollout.pinyin, rollout.language)
 
     def row(self, rollout: Rollout, transcription: Transcription, voice: str | None) -> HeardRow:
         return HeardRow(rollout, transcription, voice, self._comparer)

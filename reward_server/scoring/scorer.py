@@ -311,6 +311,15 @@ class Scorer:
         recordings: dict[int, tuple[np.ndarray, Listening]] = {}
         rows_by_utterance: defaultdict[Utterance, list[int]] = defaultdict(list)
         unheard: dict[tuple[str, str], Score] = {}  # so that a call tries a failed download once
+        jobs: list[Job] = []  # for the host, which can wait until the device is decoding
+
+        def read_text(row: int) -> None:
+            """A fault of the text replaces any of the tokens, which would be the policy's."""
+            try:
+                with self.meter.timing("text"), _failing_alone("Reading the row"):
+                    self._reward.read_text(rollouts[row])
+            except RowError as failure:
+                scores[row] = failure.score
 
         def choose(languages: tuple[str, str]) -> tuple[str, ...]:
             if failed := unheard.get(languages):
@@ -326,6 +335,8 @@ class Scorer:
                 with _failing_alone("Reading the row"):
                     check_rollout(rollout)
                     languages = self._reward.languages(rollout)
+                    if rollout.audio is not None or rollout.transcript is not None:
+                        self._reward.read_text(rollout)
                 if rollout.audio is not None:
                     with _failing_alone("Reading the audio"):
                         samples = rollout_audio(rollout.audio, rollout.sample_rate)
@@ -337,6 +348,7 @@ class Scorer:
                 elif rollout.transcript is not None:
                     transcripts[row] = {OWN_TRANSCRIPT: Transcription(rollout.transcript)}
                 else:
+                    jobs.append(partial(read_text, row))
                     utterance = self._utterance(rollout, languages[0])
                     rows_by_utterance[replace(utterance, recognisers=choose(languages))].append(row)
             except RowError as failure:
@@ -350,7 +362,8 @@ class Scorer:
             heard = {}
             for row, result, voice in results:
                 try:
-                    heard[row] = self._heard_rows(rollouts[row], result, voice)
+                    if row not in scores:
+                        heard[row] = self._heard_rows(rollouts[row], result, voice)
                 except RowError as failure:
                     scores[row] = failure.score
             self._measure([each for by_name in heard.values() for each in by_name.values()])
@@ -364,7 +377,9 @@ class Scorer:
             for job in measure((row, each, rollouts[row].voice) for row, each in given.items()):
                 job()
         if rows_by_utterance:
-            self._decode_and_transcribe(rows_by_utterance, measure)
+            jobs = self._decode_and_transcribe(rows_by_utterance, measure, jobs)
+        for job in jobs:
+            job()
         return [scores[row] for row in range(len(rollouts))]
 
     def _utterance(self, rollout: Rollout, language: str) -> Utterance:
@@ -400,8 +415,12 @@ class Scorer:
         self,
         rows_by_utterance: Mapping[Utterance, Sequence[int]],
         measure: Callable[[Iterable[_Result]], list[Job]],
-    ) -> None:
-        """Measure each batch, and run the jobs that leaves while the device decodes the next."""
+        jobs: list[Job],
+    ) -> list[Job]:
+        """Run `jobs` while the device decodes a batch, and the jobs that it leaves during the next.
+
+        Return those of the last batch.
+        """
         token2wav = self.token2wav
 
         def start(batch: Sequence[Utterance], exact: bool) -> PendingResults[Heard | RowError]:
@@ -411,7 +430,6 @@ class Scorer:
             listenings = [Listening(each.language, each.recognisers, each.text) for each in batch]
             return partial(self.panel.hear, audio, token2wav.sample_rate, listenings, exact)
 
-        jobs: list[Job] = []
         for batch in token2wav.batches(list(rows_by_utterance), small_last=True):
             with in_spare_time(jobs):
                 parts = start_in_parts(start, batch)
@@ -424,8 +442,7 @@ class Scorer:
                     for utterance, result in part
                     for row in rows_by_utterance[utterance]
                 )
-        for job in jobs:
-            job()
+        return jobs
 
     def _heard_rows(
         self, rollout: Rollout, result: Heard | RowError, voice: str | None

@@ -133,34 +133,40 @@ class TextComparer:
         self.compare = lru_cache(maxsize=1024)(self._compare)
         self.expect("肖有1个", None)  # This loads Mandarin's dictionaries and model, or grammars.
 
-    def _expect(self, text: str, pinyin: str | None, language: str | None = None) -> ExpectedText:
+    def language_code(self, text: str, language: str | None = None) -> str:
+        """Return the code of the text's language. This is far quicker than reading the text."""
         _check_length(len(text), "text")
+        text = self._listed_tags.sub(space_for, text)
+        if not has_speech(text):
+            raise _nothing_to_pronounce()
+        check_language_tags(text, language)
+        return language_of(text, language)
+
+    def _expect(self, text: str, pinyin: str | None, language: str | None = None) -> ExpectedText:
         if pinyin and self._config.reading != "spoken":
             raise RowError(
                 "error",
                 'A row\'s own pinyin needs a reward with reading = "spoken".',
                 cause="input",
             )
+        code = self.language_code(text, language)
         listed, others = tags_in(text, self._listed_tags)
         text = self._listed_tags.sub(space_for, text)
-        if has_speech(text):
-            speech = without_instruction(text)
-            check_language_tags(text, language)
-            code = language_of(text, language)
-            if self._config.reading == "spoken":
-                rules = language_named(code)
-                self._check_tags(others)
-                speech = TAG.sub(space_for, speech)
-                lattice = self._read(speech, partial(_read_text, rules), pinyin)
-                lattice = with_optional_fillers(lattice, speech, rules.code)
-                lattice = replace(lattice, noises=count_noises(listed + others))
-                lattice = self._in_configured_units(lattice, "text")
-            else:
-                rules = LiteralLanguage(code)
-                lattice = read_literally(text, self._config)
-            if lattice.usual_units:
-                return ExpectedText(lattice.numbered(), rules, (*listed, *others), speech)
-        raise RowError("bad_text", "The text has nothing to pronounce.")
+        speech = without_instruction(text)
+        if self._config.reading == "spoken":
+            rules = language_named(code)
+            self._check_tags(others)
+            speech = TAG.sub(space_for, speech)
+            lattice = self._read(speech, partial(_read_text, rules), pinyin)
+            lattice = with_optional_fillers(lattice, speech, rules.code)
+            lattice = replace(lattice, noises=count_noises(listed + others))
+            lattice = self._in_configured_units(lattice, "text")
+        else:
+            rules = LiteralLanguage(code)
+            lattice = read_literally(text, self._config)
+        if not lattice.usual_units:
+            raise _nothing_to_pronounce()
+        return ExpectedText(lattice.numbered(), rules, (*listed, *others), speech)
 
     def _check_tags(self, tags: Sequence[str]) -> None:
         """Nothing shows whether an unknown tag is to be read aloud, so neither way is paid for."""
@@ -244,6 +250,10 @@ class TextComparer:
             return lattice
         choices = tuple(tuple(map(_split_into_letters, choice)) for choice in lattice.choices)
         return Lattice(choices, lattice.pauses, lattice.noises)
+
+
+def _nothing_to_pronounce() -> RowError:
+    return RowError("bad_text", "The text has nothing to pronounce.")
 
 
 def _spelling_keys(written: Collection[str], unit: Unit) -> tuple[str, ...]:

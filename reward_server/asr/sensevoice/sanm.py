@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from reward_server.runtime import ops
 from reward_server.runtime.attention import attention
+from reward_server.runtime.graphs import GraphedFunction
 from reward_server.runtime.packing import Packing
 
 
@@ -70,9 +71,19 @@ class SanmEncoder:
         self._last_layers = [_SanmLayer(layer, dtype) for layer in encoder.tp_encoders]
         self._last_norm = encoder.tp_norm
         self.gap = self._layers[0].reach
+        self._on_graphs: GraphedFunction | None = None
+        first = encoder.encoders0[0]
+        frame = first.norm1.weight.new_zeros(first.in_size)
+        with torch.inference_mode():
+            is_fused = ops.is_fused(frame.to(dtype), first.self_attn.d_k)
+            if frame.is_cuda and is_fused and self._width.bit_count() == 1:
+                self._on_graphs = GraphedFunction(self._encode, frame, frame[:0])
 
     def __call__(self, features: Tensor, packing: Packing) -> Tensor:
         """Map [frames, features] in fp32 to [frames, width] in `dtype`. Gaps are undefined."""
+        return (self._on_graphs or self._encode)(features, features[0, :0], packing)
+
+    def _encode(self, features: Tensor, _: Tensor, packing: Packing) -> Tensor:
         inputs = features * self._width**0.5 + _sinusoids(packing.position + 1, features.shape[1])
         # An input of another width than the layers' is left out of the residual stream.
         x = inputs if inputs.shape[1] == self._width else inputs.new_zeros(len(inputs), self._width)

@@ -154,3 +154,14 @@ def test_a_wrong_setting_is_explained(options, message):
 def test_a_released_model_does_not_fall_back_to_the_cpu():
     with pytest.raises(InputError, match="--device cpu"):
         Scorer(prompts=str(MINI / "voices")).warm_up()
+
+
+def test_a_text_that_is_read_while_its_row_is_decoded_still_fails_that_row(scorer, readings):
+    """Its fault comes before any of its tokens, which would earn the policy a 0."""
+    unreadable = replace(readings[0], pinyin="ni3")
+    no_tokens = replace(unreadable, tokens=[])
+    first, good, last = scorer.score([unreadable, readings[1], no_tokens])
+    assert good == scorer.score([readings[1]])[0]
+    for score in (first, last, *scorer.score([no_tokens])):
+        assert (score.reward, score.cause) == (None, "input")
+        assert "pinyin has 1 syllables" in score.message
