@@ -123,6 +123,7 @@ class Shortcuts:
     flow_steps: int | None = None
     no_guidance: bool = False
     prompt_seconds: float | None = None
+    fp8: bool = False
 
     def __post_init__(self) -> None:
         specs = setting_specs(Settings)
@@ -200,6 +201,7 @@ class Settings:
         False, bool, "a shortcut: attend in chunks, as in streaming, and decode each prompt once"
     )
     no_guidance: bool = setting(False, bool, "a shortcut: leave out classifier-free guidance")
+    fp8: bool = setting(False, bool, "a shortcut: run CosyVoice3's flow in fp8, on a GPU that can")
     shortcuts: str | None = setting(
         None,
         str,

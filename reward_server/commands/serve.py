@@ -43,7 +43,7 @@ def _refuse_flags_of_other_models(args: argparse.Namespace, served: Collection[s
     networks = {network for name in served for network in MODEL_NETWORKS[name]}
     unused = list(DECODING_SETTINGS)
     if "token2wav" in served:
-        unused = [name for name in unused if name not in ("flow_steps", "no_guidance")]
+        unused = [name for name in unused if name not in ("flow_steps", "no_guidance", "fp8")]
     if args.score_port:
         networks.add("recogniser")
     else:

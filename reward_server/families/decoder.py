@@ -17,6 +17,7 @@ from reward_server.errors import InputError
 from reward_server.families.prompt import Prompt
 from reward_server.records import Token
 from reward_server.runtime.batching import packed_batches
+from reward_server.runtime.devices import is_large_gpu
 from reward_server.runtime.packing import upload
 from reward_server.runtime.spare_time import between_steps
 from reward_server.settings import Shortcuts
@@ -48,6 +49,7 @@ class Decoder(nn.Module):
 
     sample_rate: int
     tokens_a_second: float
+    larger_vocoder_batches = 1  # how many times the usual frames a call takes on a large GPU
     has_half_precision = True
     changes_speed = True
     steps: int | None = None  # the Euler steps of its flow, if it has one
@@ -108,7 +110,7 @@ class Decoder(nn.Module):
     def vocode(self, frames: Sequence[Tensor], seeds: Sequence[int]) -> list[Tensor]:
         """Turn each row's frames into a waveform, in as many batches as the device needs."""
         waveforms: dict[int, Tensor] = {}
-        for rows in vocoder_batches(frames, self.device):
+        for rows in vocoder_batches(frames, self.device, self.larger_vocoder_batches):
             batch = self.vocode_batch([frames[row] for row in rows], [seeds[row] for row in rows])
             waveforms.update(zip(rows, batch, strict=True))
             between_steps(self.device)
@@ -145,9 +147,12 @@ class Decoder(nn.Module):
         return joined.split([len(row) for row in tokens])
 
 
-def vocoder_batches(frames: Sequence[Tensor], device: torch.device) -> list[list[int]]:
+def vocoder_batches(
+    frames: Sequence[Tensor], device: torch.device, on_large_gpus: int = 1
+) -> list[list[int]]:
     """Group row numbers into batches that each suit one vocoder call."""
-    return packed_batches([len(row) for row in frames], VOCODER_FRAMES[device.type])
+    budget = VOCODER_FRAMES[device.type] * (on_large_gpus if is_large_gpu(device) else 1)
+    return packed_batches([len(row) for row in frames], budget)
 
 
 def at_speed(frames: Tensor, speed: float) -> Tensor:

@@ -19,6 +19,7 @@ from reward_server.runtime.devices import (
     BACKEND_TYPES,
     backends_to_try,
     check_shortcuts,
+    is_large_gpu,
     uses_tensorrt,
 )
 from reward_server.runtime.graphs import GRAPH_FRAMES
@@ -33,7 +34,6 @@ SELF_TEST_LIMIT = 4e-2
 # memory that a small card needs for training.
 BATCH_TOKENS = {"cuda": 20000, "cpu": 8000}
 LARGE_GPU_BATCH_TOKENS = 40000
-LARGE_GPU_BYTES = 64 << 30
 # These fit a CUDA graph, which leaves the host free to score the text of the batch before.
 LAST_BATCH_TOKENS = 2750
 # A batch with more tokens fits no CUDA graph, since a token is at least two of a graph's frames.
@@ -91,7 +91,7 @@ class DecoderRunner:
 
     def with_shortcuts(self, shortcuts: Shortcuts) -> DecoderRunner:
         """Return a runner on the same weights that takes these shortcuts, and no others."""
-        check_shortcuts(self.backend, shortcuts)
+        check_shortcuts(self.backend, shortcuts, self.exact.device)
         runner = copy.copy(self)
         runner.exact = self.exact.with_shortcuts(shortcuts)
         runner.fast = self.fast.with_shortcuts(shortcuts)
@@ -106,7 +106,7 @@ class DecoderRunner:
         budget = BATCH_TOKENS[device.type]
         if device.type != "cuda":
             return packed_batches(costs, budget)
-        if torch.cuda.get_device_properties(device).total_memory >= LARGE_GPU_BYTES:
+        if is_large_gpu(device):
             budget = LARGE_GPU_BATCH_TOKENS
         if small_last:
             return batches_with_small_last(costs, budget, LAST_BATCH_TOKENS)

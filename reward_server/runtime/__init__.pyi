@@ -6,4 +6,8 @@ from .devices import on_device as on_device
 from .devices import runs_kernels as runs_kernels
 from .devices import timed as timed
 from .devices import usable_devices as usable_devices
+from .kernels.launch import Tiling as Tiling
+from .kernels.launch import is_hopper as is_hopper
+from .kernels.launch import launch as launch
+from .kernels.launch import multiprocessors as multiprocessors
 from .recovery import start_isolated as start_isolated

@@ -22,17 +22,27 @@ class RelativePositions(NamedTuple):
 
 
 def attention(
-    qkv: Tensor, packing: Packing | Padding, heads: int, relative: RelativePositions | None = None
+    qkv: Tensor,
+    packing: Packing | Padding,
+    heads: int,
+    relative: RelativePositions | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Map [frames, 3 x width] to [frames, width]. The gaps of the result are undefined."""
+    """Map [frames, 3 x width] to [frames, width], in `dtype` if given. Its gaps are undefined."""
+    if isinstance(packing, Packing) and is_fused(qkv, qkv.shape[1] // (3 * heads)):
+        from reward_server.runtime.kernels import attention as kernels
+
+        return kernels.attention(qkv, packing, heads, relative, dtype)
+    attended = _plain_attention(qkv, packing, heads, relative)
+    return attended if dtype is None else attended.to(dtype)
+
+
+def _plain_attention(
+    qkv: Tensor, packing: Packing | Padding, heads: int, relative: RelativePositions | None
+) -> Tensor:
     if isinstance(packing, Padding):
         batch = qkv.reshape(*packing.mask.shape, -1)
         return _attend(batch, heads, relative, packing.mask[:, None, None]).flatten(0, 1)
-    head_width = qkv.shape[1] // (3 * heads)
-    if is_fused(qkv, head_width):
-        from reward_server.runtime.kernels import attention as kernels
-
-        return kernels.attention(qkv, packing, heads, relative)
 
     length, gap = packing.lengths[0], packing.starts[0]
     if packing == Packing.of([length] * len(packing.lengths), gap, packing.device):

@@ -24,6 +24,8 @@ from reward_server.settings import AUTO, Settings, Shortcuts
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 AMPERE = 8  # the major compute capability of the first GPUs that have bf16, and run our kernels
+ADA = (8, 9)  # the first compute capability with fp8
+LARGE_GPU_BYTES = 64 << 30
 BACKEND_TYPES = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
@@ -114,8 +116,20 @@ def uses_tensorrt(backend: str) -> bool:
     return backend.startswith("tensorrt")
 
 
-def check_shortcuts(backend: str, shortcuts: Shortcuts) -> None:
-    """Refuse a shortcut that would leave the backend unused."""
+def is_large_gpu(device: torch.device) -> bool:
+    """Say whether batches may take several GiB more, to be a little faster."""
+    return device.type == "cuda" and memory_limit(device) >= LARGE_GPU_BYTES
+
+
+def check_shortcuts(backend: str, shortcuts: Shortcuts, device: torch.device) -> None:
+    """Refuse a shortcut that the hardware lacks, or that would leave the backend unused."""
+    if shortcuts.fp8 and (device.type != "cuda" or torch.cuda.get_device_capability(device) < ADA):
+        raise InputError(
+            f"--fp8 needs a GPU that has it, such as an H100, an L40 or an RTX 4090, and this is "
+            f"a {device_name(device)}. Leave it out."
+        )
+    if shortcuts.fp8 and backend not in (AUTO, "fp16", "bf16"):
+        raise InputError(f"--fp8 needs the fp16 or the bf16 backend, and not {backend}.")
     if shortcuts.shared_prompts and uses_tensorrt(backend):
         raise InputError(
             f"--backend {backend} cannot take --shared-prompts, since its engine does not attend "
@@ -136,13 +150,13 @@ def backends_to_try(device: torch.device) -> list[str]:
 
 
 def _choose_backend(settings: Settings, device: torch.device) -> str:
+    check_shortcuts(settings.backend, settings.given_shortcuts, device)
     if device.type != "cuda":
         if settings.backend not in (AUTO, "fp32"):
             raise InputError(f"--backend {settings.backend} needs a GPU. A CPU runs fp32.")
         return "fp32"
     if settings.backend == AUTO:
         return AUTO
-    check_shortcuts(settings.backend, settings.given_shortcuts)
     if BACKEND_TYPES[settings.backend] == torch.bfloat16 and half_type(device) != torch.bfloat16:
         raise InputError(
             f"--backend {settings.backend} needs an Ampere GPU or a later one, and {device} is a "

@@ -35,7 +35,7 @@ def is_fused(x: Tensor, *widths: int) -> bool:
     """Say whether a fused kernel can take `x`, if it must hold each of `widths` in one tile."""
     return (
         runs_kernels(x.device)
-        and x.dtype in (torch.float16, torch.bfloat16)
+        and x.dtype in (torch.float16, torch.bfloat16, torch.float8_e4m3fn)
         and not torch.is_grad_enabled()
         and _fusing.get()
         and all(width in (32, 64, 128, 256) for width in widths)
@@ -182,13 +182,25 @@ def project_and_feed_forward(
     return x, None if next_norm is None else layer_norm(x, next_norm)
 
 
-def modulate(x: Tensor, offset: Tensor, shift: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    """Return the layer norm of `x + offset`, with a gain of `1 + scale`. `offset` is in fp32."""
+def modulate(
+    x: Tensor,
+    offset: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    epsilon: float,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Return the layer norm of `x + offset`, with a gain of `1 + scale`, in `dtype` if given.
+
+    `offset` is in fp32.
+    """
     if is_fused(x) and x.shape[1].bit_count() == 1:  # the width must be a power of two
         from reward_server.runtime.kernels import dit as kernels
 
-        return kernels.modulate(x, offset, shift, scale, epsilon)
-    return F.layer_norm(x + offset.to(x.dtype), (len(shift),), 1 + scale, shift, epsilon)
+        return kernels.modulate(x, offset, shift, scale, epsilon, dtype)
+    total = x + offset.to(shift.dtype)
+    normed = F.layer_norm(total, (len(shift),), 1 + scale, shift, epsilon)
+    return normed if dtype is None else normed.to(dtype)
 
 
 def add_gated_product(x: Tensor, inputs: Tensor, weight: Tensor, gate: Tensor) -> Tensor:

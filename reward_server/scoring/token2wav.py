@@ -24,7 +24,7 @@ from reward_server.families.runner import DecoderRunner
 from reward_server.families.tokens import SpeechTokens
 from reward_server.records import Rollout, RowError
 from reward_server.runtime.batching import packed_batches
-from reward_server.runtime.devices import Hardware, on_device
+from reward_server.runtime.devices import Hardware, check_shortcuts, on_device
 from reward_server.settings import Settings, Shortcuts
 from reward_server.voices.bank import Voice, VoiceBank
 
@@ -78,6 +78,7 @@ class Token2Wav:
         self.prompts = self._prompts_for(shortcuts, decoder)
         probe = self.prompts[self._voice_names[0]]
         self.runner = DecoderRunner(decoder.with_shortcuts(shortcuts), backend, probe)
+        check_shortcuts(self.runner.backend, shortcuts, self.device)  # `auto` may have chosen fp32.
         self._other_variant = lru_cache(KEPT_VARIANTS)(self._make_variant)
         # Rows share a prompt's work only if they have the very same object.
         self._own_prompts: WeakValueDictionary[tuple, Prompt] = WeakValueDictionary()

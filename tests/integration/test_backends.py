@@ -66,8 +66,7 @@ def test_a_named_backend_that_fails_is_an_error(backend, dtype, runner_with):
 
 @pytest.mark.parametrize(("gib", "rows"), [(24, [59, 59, 9]), (80, [118, 9])])
 def test_a_small_card_gets_smaller_batches(gib, rows, monkeypatch):
-    card = SimpleNamespace(total_memory=gib << 30)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr("reward_server.runtime.devices.memory_limit", lambda device: gib << 30)
     decoder = SimpleNamespace(device=torch.device("cuda:0"), has_half_precision=True)
     runner = DecoderRunner(decoder, "fp32", None)
     assert list(map(len, runner.batches([300] * 127, small_last=True))) == rows

@@ -86,6 +86,7 @@ ENDS_THE_RUN = {
     "data.create_voices": (["data.create_voices=true"], "only Spark-TTS"),
     "reward.device": (["reward.device=cuda:99"], "No usable GPU|no effect with reward.url"),
     "reward.backend": (["reward.backend=bf16"], "needs a GPU|no effect with reward.url"),
+    "reward.fp8": (["reward.fp8=true"], "needs a GPU|Only CosyVoice3|has another"),
     "reward.no_guidance": (["reward.no_guidance=true"], "uses no guidance|has another"),
     "reward.shortcuts": (["reward.shortcuts=auto"], "shortcuts sets flow_steps"),
     "trl.vllm_gpu_memory_utilization": (["trl.vllm_gpu_memory_utilization=0.5"], "needs vLLM"),

@@ -40,6 +40,7 @@ OTHER = {
     "prompt_seconds": 0.5,
     "shared_prompts": True,
     "no_guidance": True,
+    "fp8": True,
     "shortcuts": "hasty.toml",
 }
 # Those that do not, with a value that cannot be met here and the message that shows it was tried.
@@ -109,9 +110,9 @@ def test_a_flag_takes_effect_or_is_refused(name, folder, usual_scores, server, s
         main(["score", "in.jsonl", "--output=out.jsonl", f"--url={url}", *as_flags({name: value})])
 
     if name in OTHER:
-        if name == "no_guidance":  # Mini has none. test_shortcuts.py has a model that does.
-            with pytest.raises(SystemExit, match="uses no guidance"):
-                scores(folder, no_guidance=True)
+        if name in ("no_guidance", "fp8"):  # Mini has neither. Other tests have models that do.
+            with pytest.raises(SystemExit, match=r"uses no guidance|--fp8"):
+                scores(folder, **{name: value})
         else:
             assert scores(folder, **{name: value}) != usual_scores
         assert scorer.fingerprint().changes(Scorer(**USUAL | {name: value}).fingerprint())

@@ -83,7 +83,7 @@ class CosyVoiceFamily(Family):
         return identity(folder)
 
     def candidate_shortcuts(self, folder: Path) -> list[Shortcuts]:
-        from reward_server.families.cosyvoice.config import read_config
+        from reward_server.families.cosyvoice.config import DitFlowConfig, read_config
 
         flow = read_config(folder).flow
         fewer_steps = {math.ceil(share * flow.steps) for share in _STEP_SHARES} - {flow.steps}
@@ -91,6 +91,8 @@ class CosyVoiceFamily(Family):
         if flow.guidance:
             candidates.append(Shortcuts(no_guidance=True))
         candidates.append(Shortcuts(shared_prompts=True))
+        if isinstance(flow, DitFlowConfig):
+            candidates.append(Shortcuts(fp8=True))
         return candidates + [Shortcuts(prompt_seconds=seconds) for seconds in _PROMPT_SECONDS]
 
     def load_stages(self) -> dict[str, Stage]:

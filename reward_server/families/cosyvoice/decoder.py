@@ -17,6 +17,7 @@ from reward_server.families.cosyvoice.config import (
     SAMPLE_RATE,
     TOKEN_RATE,
     CosyVoiceConfig,
+    DitFlowConfig,
     read_config,
 )
 from reward_server.families.cosyvoice.flow import Flow
@@ -39,6 +40,7 @@ class CosyVoiceDecoder(Decoder):
 
     sample_rate = SAMPLE_RATE
     tokens_a_second = TOKEN_RATE
+    larger_vocoder_batches = 4  # or a host could not launch its kernels as fast as they run
 
     def __init__(self, config: CosyVoiceConfig) -> None:
         super().__init__()
@@ -58,6 +60,8 @@ class CosyVoiceDecoder(Decoder):
     def with_shortcuts(self, shortcuts: Shortcuts) -> CosyVoiceDecoder:
         if shortcuts.no_guidance and not self.config.flow.guidance:
             raise InputError("This model uses no guidance, so leave out --no-guidance.")
+        if shortcuts.fp8 and not isinstance(self.config.flow, DitFlowConfig):
+            raise InputError("Only CosyVoice3's flow runs in fp8, so leave out --fp8.")
         decoder = copy.copy(self)
         decoder._modules = dict(self._modules)
         decoder.flow = self.flow.with_shortcuts(shortcuts)

@@ -19,7 +19,7 @@ from reward_server.runtime.packing import Packing
 TIME_WIDTH = 256
 POSITION_KERNEL = 31
 POSITION_GROUPS = 16
-_EPSILON = 1e-6
+EPSILON = 1e-6
 
 
 class DitModulation(nn.Module):
@@ -99,26 +99,32 @@ class DitEstimator(nn.Module):
     def _transform(self, x: Tensor, time: Tensor, packing: Packing) -> Tensor:
         rates = 10000 ** -(torch.arange(self.rotary_pairs, device=x.device) / self.rotary_pairs)
         angles = packing.position[:, None] * rates
-        cos, sin = angles.cos(), angles.sin()
+        x, offset = self.run_blocks(x, time[:-2], angles.cos(), angles.sin(), packing)
+        scale, shift = time[-2:]  # The final norm has them the other way round.
+        return ops.linear(ops.modulate(x, offset, shift, scale, EPSILON), self.out, packing)
 
-        # The residual stream is `x + offset`. The gated biases are the same for every frame, so
-        # they are summed in `offset`, and each matrix product can add straight to `x`.
+    def run_blocks(
+        self, x: Tensor, time: Tensor, cos: Tensor, sin: Tensor, packing: Packing
+    ) -> tuple[Tensor, Tensor]:
+        """Return the residual stream as the two terms of `x + offset`. This may overwrite `x`.
+
+        The gated biases are the same for every frame, so they are summed in `offset`, and each
+        matrix product can add straight to `x`.
+        """
         modulation = iter(time.unbind())
         offset = x.new_zeros(time.shape[1], dtype=torch.float32)
         block: Any
         for block in self.blocks:
             shift, scale, gate = islice(modulation, 3)
             attended = block.attend(
-                ops.modulate(x, offset, shift, scale, _EPSILON), cos, sin, packing
+                ops.modulate(x, offset, shift, scale, EPSILON), cos, sin, packing
             )
             x = ops.add_gated_product(x, attended, block.project.weight, gate)
             offset = offset + gate * block.project.bias
 
             shift, scale, gate = islice(modulation, 3)
-            normed = ops.modulate(x, offset, shift, scale, _EPSILON)
+            normed = ops.modulate(x, offset, shift, scale, EPSILON)
             hidden = ops.linear_gelu(normed, block.expand, approximate="tanh")
             x = ops.add_gated_product(x, hidden, block.contract.weight, gate)
             offset = offset + gate * block.contract.bias
-        scale, shift = modulation  # the final norm has them the other way round
-        normed = ops.modulate(x, offset, shift, scale, _EPSILON)
-        return ops.linear(normed, self.out, packing)
+        return x, offset

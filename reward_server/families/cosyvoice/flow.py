@@ -18,6 +18,7 @@ from reward_server.families.cosyvoice.config import (
     UnetFlowConfig,
 )
 from reward_server.families.cosyvoice.dit import DitEstimator, DitModulation
+from reward_server.families.cosyvoice.dit_fp8 import in_fp8
 from reward_server.families.cosyvoice.encoder import RepeatingEncoder, TransformerEncoder
 from reward_server.families.cosyvoice.estimator import INPUT_WIDTH
 from reward_server.families.cosyvoice.first_step import FirstStepTable
@@ -66,7 +67,10 @@ class Flow(nn.Module):
         self.register_buffer("times", _cosine_schedule(config.steps), persistent=False)
         self.guidance = config.guidance
         self.view = WHOLE  # of a row that is given none
-        self._first_step_tables: dict[int, FirstStepTable] = {}  # by chunk size
+        self.fp8 = False  # It takes effect only in half precision.
+        # Flows that differ only in their shortcuts share these, and make each when it is needed.
+        self._in_fp8: list[tuple[PackedFunction, PackedFunction | None]] = []
+        self._first_step_tables: dict[tuple[int, bool], FirstStepTable] = {}  # by chunk and `fp8`
 
     def with_shortcuts(self, shortcuts: Shortcuts) -> Flow:
         """Return a flow with the same weights that takes these shortcuts, and no others."""
@@ -75,6 +79,7 @@ class Flow(nn.Module):
         flow.times = _cosine_schedule(int(shortcuts.flow_steps or self.config.steps)).to(self.times)
         flow.guidance = 0.0 if shortcuts.no_guidance else self.config.guidance
         flow.view = CHUNKED if shortcuts.shared_prompts else WHOLE
+        flow.fp8 = shortcuts.fp8
         return flow
 
     @torch.no_grad()
@@ -82,10 +87,23 @@ class Flow(nn.Module):
         """Run the matrix products in `dtype`. Time and the solver's state stay in fp32."""
         self.encoder.cast_matrices(dtype)
         self.estimator.to(dtype)
-        frame = self.noise.new_zeros(INPUT_WIDTH, dtype=dtype)
-        if ops.is_fused(frame, *self.estimator.tile_widths):
-            time = self.time(self.times)[0].to(dtype)
-            self.fast_estimator = GraphedFunction(self.estimator, frame, time)
+        self.fast_estimator = self._on_graphs(self.estimator)
+
+    def _on_graphs(self, estimator: PackedFunction) -> PackedFunction | None:
+        frame = self.estimator.out.weight.new_zeros(INPUT_WIDTH)
+        if not ops.is_fused(frame, *self.estimator.tile_widths):
+            return None
+        return GraphedFunction(estimator, frame, self.time(self.times)[0].to(frame.dtype))
+
+    def _estimators(self) -> tuple[PackedFunction, PackedFunction | None]:
+        """Return the estimator that this flow's shortcuts call for, and its fast form, if any."""
+        if not self.fp8 or self.estimator.out.weight.dtype == torch.float32:
+            return self.estimator, self.fast_estimator
+        if not self._in_fp8:
+            assert isinstance(self.estimator, DitEstimator)
+            estimator = in_fp8(self.estimator)
+            self._in_fp8.append((estimator, self._on_graphs(estimator)))
+        return self._in_fp8[0]
 
     def forward(
         self, tokens: Sequence[Tensor], prompts: Sequence[Prompt], views: Sequence[View] = ()
@@ -134,7 +152,8 @@ class Flow(nn.Module):
 
         Guidance packs a second copy of every row into the same call, with conditions of zero.
         """
-        estimate: PackedFunction = self.fast_estimator or self.estimator
+        estimator, fast_estimator = self._estimators()
+        estimate = fast_estimator or estimator
         dtype = self.estimator.out.weight.dtype
         guidance = self.guidance
         input_packing = packing.doubled if guidance else packing
@@ -171,11 +190,12 @@ class Flow(nn.Module):
             return None
         if not packing.prefixes and self._fits_a_graph(packing.size):
             return None
-        if chunk not in self._first_step_tables:
-            self._first_step_tables[chunk] = FirstStepTable(
-                self.estimator, self.noise.to(time.dtype), time, chunk, FRAMES_PER_TOKEN * self.gap
+        if (chunk, self.fp8) not in self._first_step_tables:
+            estimator, _ = self._estimators()
+            self._first_step_tables[chunk, self.fp8] = FirstStepTable(
+                estimator, self.noise.to(time.dtype), time, chunk, FRAMES_PER_TOKEN * self.gap
             )
-        return self._first_step_tables[chunk].look_up(packing)
+        return self._first_step_tables[chunk, self.fp8].look_up(packing)
 
 
 def _cosine_schedule(steps: int) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -167,10 +168,14 @@ def _attention(
 
 
 def attention(
-    qkv: Tensor, packing: Packing, heads: int, relative: tuple[Tensor, Tensor, Tensor] | None
+    qkv: Tensor,
+    packing: Packing,
+    heads: int,
+    relative: tuple[Tensor, Tensor, Tensor] | None,
+    dtype: torch.dtype | None,
 ) -> Tensor:
     head_width = qkv.shape[1] // (3 * heads)
-    out = qkv.new_empty(len(qkv), heads * head_width)
+    out = qkv.new_empty(len(qkv), heads * head_width, dtype=dtype)
     qkv, tiles = qkv.contiguous(), packing.tiles
     sizes = {
         "HEADS": heads,

@@ -35,8 +35,15 @@ def _modulate(
     tl.store(out + places, scaled + tl.load(shift + channels).to(tl.float32), inside)
 
 
-def modulate(x: Tensor, offset: Tensor, shift: Tensor, scale: Tensor, epsilon: float) -> Tensor:
-    out = torch.empty_like(x)
+def modulate(
+    x: Tensor,
+    offset: Tensor,
+    shift: Tensor,
+    scale: Tensor,
+    epsilon: float,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    out = torch.empty_like(x, dtype=dtype)
     rows = max(NORM_VALUES // x.shape[1], 1)
     _modulate[(triton.cdiv(len(x), rows),)](
         x, offset, shift, scale, out, len(x), x.shape[1], epsilon, rows

@@ -17,12 +17,16 @@ _too_large: set[tuple[Any, ...]] = set()
 
 def is_hopper(device: torch.device) -> bool:
     """Say whether this is an H100 or its like, the only cards on which tilings were timed."""
-    return _major_capability(device) == 9
+    return _properties(device).major == 9
+
+
+def multiprocessors(device: torch.device) -> int:
+    return _properties(device).multi_processor_count
 
 
 @cache
-def _major_capability(device: torch.device) -> int:
-    return torch.cuda.get_device_capability(device)[0]
+def _properties(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
 
 
 def launch(
