@@ -12,6 +12,7 @@ import ast
 import re
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,8 +30,11 @@ from reward_server.families.cosyvoice.decoder import CosyVoiceDecoder
 from reward_server.families.cosyvoice.segments import CHUNKED, WHOLE
 from reward_server.families.cosyvoice.unet import UnetBlock
 from reward_server.runtime.packing import Packing
+from reward_server.settings import Shortcuts
 from training.generation.backbone import PolicyBackbone
+from training.generation.draws import _draw, _nucleus
 from training.policy.random_weights import RELEASED_POLICY
+from training.policy.sampling import Sampling
 from training.update.forward import PackedForward
 
 triton = pytest.importorskip("triton")
@@ -40,6 +44,10 @@ CPU = torch.device("cpu")
 # The bytes of shared memory that one program may have, from CUDA's programming guide.
 CARDS = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 ONLY_ON_HOPPER = {("reward_server.runtime.kernels.attention", "_whole_attention")}
+NOT_LAUNCHED = dict.fromkeys(CARDS, ONLY_ON_HOPPER) | {
+    80: ONLY_ON_HOPPER | {("reward_server.runtime.kernels.fp8", "_fp8_product")},
+    90: set(),
+}
 # Later blocks have the same kernels as these.
 FEWER_BLOCKS = {
     "cosyvoice2": {"token_blocks": 1, "frame_blocks": 1, "blocks_per_stage": 2, "middle_stages": 1},
@@ -122,7 +130,8 @@ def card(capability, monkeypatch, tmp_path):
         monkeypatch.setattr(f"{module}.runs_kernels", lambda device: True)
     kernels = "reward_server.runtime.kernels"
     monkeypatch.setattr(f"{kernels}.launch._too_large", set())
-    monkeypatch.setattr(f"{kernels}.launch._major_capability", lambda device: capability // 10)
+    properties = SimpleNamespace(major=capability // 10, multi_processor_count=132)
+    monkeypatch.setattr(f"{kernels}.launch._properties", lambda device: properties)
     monkeypatch.setattr("reward_server.families.cosyvoice.flow.GraphedFunction", as_a_graph)
     return card
 
@@ -181,8 +190,13 @@ def generate_and_update(monkeypatch):
     ids = torch.arange(3)
     monkeypatch.setattr("training.generation.architecture.half_type", lambda device: torch.bfloat16)
     backbone = PolicyBackbone(model, range(8), CPU, half=True, cache_tokens=8)
-    with torch.no_grad():
-        backbone(ids, ids, ids, [3], ids)
+    for rows in (16, 64, 256, 257):  # Each has plans of its own.
+        zeros = torch.zeros(rows, dtype=torch.long)
+        with torch.no_grad():
+            backbone(zeros, zeros, zeros, [rows], zeros)
+    monkeypatch.setattr("training.generation.draws.runs_kernels", lambda device: True)
+    nucleus = _nucleus(torch.ones(1, 6564), Sampling(top_p=0.8, top_k=25))
+    _draw(nucleus, torch.zeros(1, 1, dtype=torch.float64))
     # This one is torch's own.
     monkeypatch.setattr(
         "training.update.kernels.causal_attention", lambda q, k, v, *_: q.flatten(1)
@@ -216,11 +230,14 @@ def test_every_kernel_compiles_and_fits(capability, card, decoders, monkeypatch)
         # Qwen3-TTS has Spark-TTS's tilings, so the card with the least memory will do.
         if name != "qwen3-tts" or (capability, dtype) == (89, torch.float16):
             decode(decoders[name].accelerated(dtype))
+    if capability >= 89:
+        in_fp8 = decoders["cosyvoice3"].with_shortcuts(Shortcuts(fp8=True))
+        run_large_batch(in_fp8.accelerated(torch.float16), WHOLE)
     recognise()
     encode_for_whisper()
     generate_and_update(monkeypatch)
     never_launched = kernels_in_the_source() - card.launched
-    assert never_launched == (set() if capability == 90 else ONLY_ON_HOPPER)
+    assert never_launched == NOT_LAUNCHED[capability]
 
 
 @pytest.mark.parametrize("capability", [120])

@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton.compiler.compiler
@@ -70,7 +71,9 @@ def check_training():
 if __name__ == "__main__":
     part, shared_memory = sys.argv[1], int(sys.argv[2])
     triton.compiler.compiler.max_shared_mem = lambda device: shared_memory
-    launch._major_capability = lambda device: int(CARD[2])
+    launch._properties = lambda device: SimpleNamespace(
+        major=int(CARD[2]), multi_processor_count=108
+    )
     if IS_OLD:
         torch.cuda.get_device_capability = lambda device=None: (7, 5)
     compiled_for = set()

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from reward_server.runtime import memory_limit
 from training.generation import ops
@@ -39,6 +38,7 @@ class PolicyBackbone:
         self.device = device
         self.dtype = product_type(model.config, device, half)
         self.fused = ops.is_fused(device, self.dtype)
+        self._residual = _residual_class(self.fused)
         self._head_rows = torch.tensor(head_rows)
         self._architecture = architecture = Architecture.of(model, device)
 
@@ -74,29 +74,25 @@ class PolicyBackbone:
         `ops.TokenLayout` describes. `prompts` holds the lengths of the whole prompts among them.
         """
         embedded = self._embedding.index_select(0, ids).float()
-        hidden = self.hidden_states(embedded, positions, slots, prompts).index_select(0, wanted)
-        return F.linear(hidden.float(), self._head, self._head_bias)
+        hidden = self.hidden_states(embedded, positions, slots, prompts)
+        return self.logits(hidden.index_select(0, wanted))
+
+    def logits(self, hidden: Tensor, columns: slice = slice(None)) -> Tensor:
+        """Return these of the head's rows' logits, in fp32."""
+        return self._residual.logits(
+            hidden.contiguous(), self._head[columns], self._head_bias[columns]
+        )
 
     def hidden_states(
         self, embedded: Tensor, positions: Tensor, slots: Tensor, prompts: Sequence[int]
     ) -> Tensor:
         """Feed fp32 embeddings, which are overwritten, and return the last norm of each."""
         layout = ops.TokenLayout(positions, slots, *self._architecture.rotation(positions), prompts)
-        x = embedded
-        # Each update is added to `x` by the operation that normalises for the next layer.
-        update = None
+        x = self._residual(embedded, self._architecture.epsilon, self.dtype)
         for layer, cache in zip(self._layers, self._cache, strict=True):
-            normed = self._add_and_normalise(x, update, layer.attention_gain)
-            qkv = F.linear(normed, layer.qkv, layer.qkv_bias)
-            qkv = ops.normalise_heads(qkv, layer.head_gains, self._architecture.epsilon)
-            update = F.linear(ops.attend(qkv, layout, cache), layer.project, layer.project_bias)
-            normed = self._add_and_normalise(x, update, layer.feed_forward_gain)
-            hidden = F.linear(normed, layer.expand)
-            update = F.linear(ops.swiglu(hidden), layer.contract)
-        return self._add_and_normalise(x, update, self._final_gain)
-
-    def _add_and_normalise(self, x: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
-        return ops.add_and_normalise(x, update, gain, self._architecture.epsilon, self.dtype)
+            x.add_product(x.attend(layer, layout, cache), layer.project, layer.project_bias)
+            x.add_product(x.expand(layer.feed_forward_gain, layer.expand), layer.contract)
+        return x.normalised(self._final_gain)
 
     @torch.no_grad()
     def _read_weights(self, model: Any) -> Iterator[Tensor | None]:
@@ -104,6 +100,16 @@ class PolicyBackbone:
         decoder = model.get_decoder()
         yield decoder.embed_tokens.weight
         yield decoder.norm.weight.float()
-        yield from head_weights(model, self._head_rows)
+        head, bias = head_weights(model, self._head_rows)
+        yield head.to(self.dtype) if self.fused else head
+        yield bias
         for layer in decoder.layers:
             yield from LayerWeights.of(layer, self.dtype)
+
+
+def _residual_class(fused: bool) -> type[ops.Residual]:
+    if not fused:
+        return ops.Residual
+    from training.generation.kernels.residual import FusedResidual
+
+    return FusedResidual

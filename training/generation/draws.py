@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from reward_server.runtime import runs_kernels
 from training.policy.sampling import Sampling
 
 FAILED_DRAW = -1
@@ -35,6 +36,10 @@ def _nucleus(probabilities: Tensor, sampling: Sampling) -> Tensor:
     """Zero the probabilities outside the top k, and after the token that crosses top_p."""
     if not sampling.top_k and sampling.top_p == 1:
         return probabilities
+    if runs_kernels(probabilities.device):
+        from training.generation.kernels import draws as kernels
+
+        return kernels.nucleus(probabilities, sampling)
     columns = probabilities.shape[1]
     top = probabilities.topk(min(sampling.top_k or columns, columns)).values
     # CosyVoice takes top_p as a share of all the probability, and transformers of the top k's.
@@ -46,6 +51,10 @@ def _nucleus(probabilities: Tensor, sampling: Sampling) -> Tensor:
 
 def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
     """Draw columns [rows, 1] in proportion to `weights`, which need not sum to 1."""
+    if runs_kernels(weights.device):
+        from training.generation.kernels import draws as kernels
+
+        return kernels.draw(weights, uniform)
     cumulative = weights.cumsum(1, dtype=torch.float64)
     drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
     return drawn.clamp(max=weights.shape[1] - 1)

@@ -1,7 +1,7 @@
 """A policy's steps over rows that are each one token of some sequence.
 
-Each is defined here in plain PyTorch. From Ampere on, half precision goes to a fused kernel that
-computes the same function.
+Each is defined here in plain PyTorch. From Ampere on, half precision goes to `FusedResidual`, whose
+kernels compute the same functions.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from reward_server.runtime import runs_kernels
+from training.generation.weights import LayerWeights
 
 
 def is_fused(device: torch.device, dtype: torch.dtype) -> bool:
@@ -46,17 +47,40 @@ class TokenLayout:
         return slots - tokens_back.clamp(min=0), (tokens_back >= 0)[:, None, None]
 
 
-def add_and_normalise(
-    x: Tensor, update: Tensor | None, gain: Tensor, epsilon: float, dtype: torch.dtype
-) -> Tensor:
-    """Add to the fp32 residual stream `x` in place, and return its RMS norm in `dtype`."""
-    if is_fused(x.device, dtype):
-        from training.generation import kernels
+class Residual:
+    """The residual stream [rows, width] in fp32, and the products that read it or add to it.
 
-        return kernels.add_and_normalise(x, update, gain, epsilon, dtype)
-    if update is not None:
-        x.add_(update)
-    return F.rms_norm(x, gain.shape, gain, epsilon).to(dtype)
+    `dtype` is that of the weights.
+    """
+
+    def __init__(self, x: Tensor, epsilon: float, dtype: torch.dtype) -> None:
+        self._x = x
+        self._epsilon = epsilon
+        self._dtype = dtype
+
+    def normalised(self, gain: Tensor) -> Tensor:
+        return F.rms_norm(self._x, gain.shape, gain, self._epsilon).to(self._dtype)
+
+    def attend(self, layer: LayerWeights, layout: TokenLayout, cache: Tensor) -> Tensor:
+        """Store each row's keys and values in `cache`, and attend causally.
+
+        `cache` is [slots, 2, key heads, head width]. The result is [rows, heads x head width].
+        """
+        qkv = F.linear(self.normalised(layer.attention_gain), layer.qkv, layer.qkv_bias)
+        return _attend(normalise_heads(qkv, layer.head_gains, self._epsilon), layout, cache)
+
+    def expand(self, gain: Tensor, weight: Tensor) -> Tensor:
+        """Gate the second half of the product's channels by the SiLU of the first."""
+        gates, values = F.linear(self.normalised(gain), weight).chunk(2, dim=1)
+        return F.silu(gates) * values
+
+    def add_product(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+        self._x += F.linear(inputs, weight, bias)
+
+    @staticmethod
+    def logits(hidden: Tensor, head: Tensor, bias: Tensor) -> Tensor:
+        """Return the head's product in fp32."""
+        return F.linear(hidden.float(), head, bias)
 
 
 def normalise_heads(qkv: Tensor, gains: Tensor | None, epsilon: float) -> Tensor:
@@ -68,15 +92,7 @@ def normalise_heads(qkv: Tensor, gains: Tensor | None, epsilon: float) -> Tensor
     return torch.cat([normed.flatten(1).to(qkv.dtype), qkv[:, gains.numel() :]], dim=1)
 
 
-def attend(qkv: Tensor, layout: TokenLayout, cache: Tensor) -> Tensor:
-    """Rotate q and k, store k and v in `cache`, and attend causally.
-
-    `cache` is [slots, 2, key heads, head width]. The result is [rows, heads x head width].
-    """
-    if is_fused(qkv.device, qkv.dtype):
-        from training.generation import kernels
-
-        return kernels.attend(qkv, layout.cos, layout.sin, layout.slots, layout.positions, cache)
+def _attend(qkv: Tensor, layout: TokenLayout, cache: Tensor) -> Tensor:
     kv_heads, head_width = cache.shape[2:]
     heads = qkv.unflatten(1, (-1, head_width))  # query heads, key heads, then value heads
     rotated = rotate(heads[:, :-kv_heads], layout.cos[:, None], layout.sin[:, None])
@@ -114,13 +130,3 @@ def _attend_to_cache(q: Tensor, layout: TokenLayout, cache: Tensor) -> Tensor:
     k, v = past.permute(2, 0, 3, 1, 4)  # each [rows, key heads, longest, head width]
     grouped = q.unflatten(1, (cache.shape[2], -1))  # heads that share keys stand as queries
     return F.scaled_dot_product_attention(grouped, k, v, visible).flatten(1)
-
-
-def swiglu(x: Tensor) -> Tensor:
-    """Gate the second half of the channels by the SiLU of the first."""
-    if is_fused(x.device, x.dtype):
-        from training.generation import kernels
-
-        return kernels.swiglu(x)
-    gates, values = x.chunk(2, dim=1)
-    return F.silu(gates) * values

@@ -55,6 +55,7 @@ class StepBenchmark:
 
     def __init__(self, settings: Settings, plan: StepPlan, real_weights: bool) -> None:
         self._plan = plan
+        self._real_weights = real_weights
         self._rng = random.Random(0)
         base = policy_base(settings.model) if real_weights else settings.model
         voices = typical_step(Settings.voices, seed=0)
@@ -81,7 +82,7 @@ class StepBenchmark:
         lengths = self._random_texts()
         texts = list(map(Example, lengths))
         with scratch_trainer(self._recipe(), self._policy, task_of, texts, self._score) as trainer:
-            if self._plan.ragged:
+            if self._plan.ragged or not self._real_weights:  # A random policy may stop at once.
                 generator = trainer.sampler.generator
                 trainer.sampler = RaggedSampler(generator, prompt_format, lengths=lengths)
             steps = take_steps(trainer)[WARM_UP_STEPS:]

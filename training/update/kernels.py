@@ -10,8 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from training.generation.kernels import SWIGLU_BLOCK, swiglu
-
+SWIGLU_BLOCK = 1024  # channels in one program
 NORM_GRADIENT_ROWS = 16  # in one program, which sums their gradients for the gain
 
 
@@ -221,6 +220,17 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, longes
 
 
 @triton.jit
+def _swiglu(x, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source = x + row * (2 * WIDTH) + channels
+    inside = channels < WIDTH
+    gate = tl.load(source, inside).to(tl.float32)
+    value = tl.load(source + WIDTH, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + channels, gate * tl.sigmoid(gate) * value, inside)
+
+
+@triton.jit
 def _swiglu_backward(hidden, gated, hidden_grad, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """`gated` comes as the gradient of the gated values, and leaves as those values themselves."""
     token = tl.program_id(0).to(tl.int64)
@@ -243,7 +253,10 @@ class SwigluAndContract(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, contract: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, contract)
-        return swiglu(hidden) @ contract.T
+        width = hidden.shape[1] // 2
+        gated = hidden.new_empty(len(hidden), width)
+        _swiglu[(len(hidden), triton.cdiv(width, SWIGLU_BLOCK))](hidden, gated, width, SWIGLU_BLOCK)
+        return gated @ contract.T
 
     @staticmethod
     @once_differentiable

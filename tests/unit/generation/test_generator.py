@@ -10,8 +10,9 @@ from reference import needs_gpu
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from reward_server import InputError, SpeechGrpoError
-from training.generation.draws import sample
+from training.generation.draws import FAILED_DRAW, sample
 from training.generation.generator import Generation, TokenGenerator
+from training.policy import random_weights
 from training.policy.folders import read_policy
 from training.policy.prompt_format import Conditioning
 from training.policy.sampling import Sampling
@@ -127,3 +128,55 @@ def test_a_repeated_draw_is_banned_and_made_again_from_all():
     assert shares(logits, rule, side=300).tolist() == pytest.approx([0, first, second, 0], abs=5e-3)
     expected = [first * 0.2, 0, second + first * 0.7, first * 0.1]
     assert shares(logits, rule, 1, side=300).tolist() == pytest.approx(expected, abs=5e-3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("columns", [37, 6564, 65537])
+def test_a_gpu_draws_what_a_cpu_draws(columns):
+    """Half of the rows have many ties. Rounding may move a draw across an edge now and then."""
+    torch.manual_seed(0)
+    logits = 2 * torch.randn(200, columns)
+    logits[::2] = logits[::2].round()
+    logits[:, ::3], logits[-1, 5] = -torch.inf, torch.nan
+    inputs = logits, torch.rand(200, 2, dtype=torch.float64), logits.topk(10).indices
+    rules = (
+        Sampling(),
+        GREEDY,
+        Sampling(0.8, 0.95, 25),
+        Sampling(1, 0.5),
+        Sampling(1, 0.8, 25, True),
+    )
+    for sampling in rules:
+        drawn = sample(*(each.cuda() for each in inputs), sampling).cpu()
+        assert (drawn != sample(*inputs, sampling)).sum() <= 2
+        assert drawn[-1] == FAILED_DRAW
+        assert (drawn[:-1] % 3).all()
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", ["cosyvoice2", "llasa"])
+def test_steps_of_every_size_are_right_and_repeat_exactly_at_released_width(family, monkeypatch):
+    """The rows dwindle from 300 to one, through every plan of the kernels."""
+    for sizes in (random_weights.RELEASED_POLICY, random_weights.RELEASED_LLAMAS["llasa"]):
+        monkeypatch.setitem(sizes, "num_hidden_layers", 3)
+    gpu = torch.device("cuda")
+    torch.manual_seed(0)
+    policy = random_weights.random_policy(family, gpu)
+    model, prompt_format = policy.model.float(), policy.prompt_format
+    generator = TokenGenerator(model, prompt_format, GREEDY, gpu)
+    prompts = [torch.randint(2000, (1 + n % 40,)).tolist() for n in range(300)]
+    lengths = [5 + 300 // (1 + n) for n in range(300)]
+
+    def run():
+        return generator.run(
+            [Generation(p, 0, n, n) for p, n in zip(prompts, lengths, strict=True)]
+        )
+
+    written = run()
+    assert run() == written
+    for prompt, ids in zip(prompts[::7], written[::7], strict=True):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + ids[:-1]], device=gpu)).logits[0, -len(ids) :]
+        logits[:, prompt_format.ends] = -torch.inf
+        best = logits[:, prompt_format.writable].amax(1)
+        assert (best - logits[range(len(ids)), ids]).max() <= 0.15
