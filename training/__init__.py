@@ -14,15 +14,16 @@ if TYPE_CHECKING:
     from training.api.comparison import compare
     from training.api.evaluation import evaluate
     from training.api.export import export
-    from training.api.training import train
+    from training.api.training import finetune, train
 
-__all__ = ["compare", "evaluate", "export", "train"]
+__all__ = ["compare", "evaluate", "export", "finetune", "train"]
 
 # Imported on first use, since they take seconds and the bare install lacks what they need.
 _LAZY = {
     "compare": "training.api.comparison",
     "evaluate": "training.api.evaluation",
     "export": "training.api.export",
+    "finetune": "training.api.training",
     "train": "training.api.training",
 }
 

@@ -14,6 +14,7 @@ from .decoder import Stream as Stream
 from .family import Family as Family
 from .prompt import Prompt as Prompt
 from .prompt import PromptEncoder as PromptEncoder
+from .prompt import encode_recordings as encode_recordings
 from .runner import DecoderRunner as DecoderRunner
 from .tokens import END_OF_TEXT as END_OF_TEXT
 from .tokens import Vocabulary as Vocabulary

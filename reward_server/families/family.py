@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import torch
 
     from reward_server.families.decoder import Decoder
-    from reward_server.families.prompt import PromptEncoder
+    from reward_server.families.prompt import BatchEncoder, PromptEncoder
     from reward_server.families.stages import Stage
 
 
@@ -76,6 +76,10 @@ class Family:
 
     def load_encoder(self, folder: Path, device: torch.device | None = None) -> PromptEncoder:
         raise NotImplementedError
+
+    def random_tokenizer(self, device: torch.device) -> BatchEncoder | None:
+        """Build a speech tokenizer of the released size with random weights, if it can."""
+        return None
 
     def identity(self, folder: Path) -> str:
         """Describe the folder's decoder well enough to tell whether a policy's tokens suit it."""

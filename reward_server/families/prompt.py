@@ -7,18 +7,21 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reward_server.audio.io import SPEECH_RATE, Audio
+from reward_server.audio.io import SPEECH_RATE, Audio, read_speech
 from reward_server.files.checkpoints import required
 from reward_server.runtime.packing import upload
+from reward_server.settings import MINI
 
 # Maps 16 kHz clips to their speaker vectors [clips, width], all on the device.
 SpeakerNetwork = Callable[[Sequence[Tensor]], Tensor]
+# Between two ways of running a tokenizer. Even in fp32, a rare frame is rounded the other way.
+MAX_DIFFERING_TOKENS = 0.02
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,35 @@ class PromptEncoder(Protocol):
 
     def vector_of(self, speaker: Tensor) -> Tensor:
         """Turn a `Prompt.speaker` into such a vector, on the device."""
+
+
+@runtime_checkable
+class BatchEncoder(Protocol):
+    """An encoder that takes many clips at once, and whose policy is told no `Prompt.speaker`."""
+
+    def tokens_of(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        """Return what `PromptEncoder.tokens` gives for each."""
+
+
+def encode_recordings(encoder: PromptEncoder, clips: Sequence[Audio]) -> list[Prompt]:
+    """Return at least those parts of each clip's prompt that a policy reads or writes."""
+    if not isinstance(encoder, BatchEncoder):
+        return list(map(encoder, clips))
+    speech = [torch.from_numpy(clip.at(SPEECH_RATE)) for clip in clips]
+    return [Prompt(tokens, torch.zeros(0), tokens[:0]) for tokens in encoder.tokens_of(speech)]
+
+
+def probe_clips() -> list[Tensor]:
+    """Return speech of three lengths, on which to test a batch against single clips."""
+    paths = (MINI / f"voices/{name}.flac" for name in ("a1", "b2", "c3"))
+    return [torch.from_numpy(read_speech(path)) for path in paths]
+
+
+def share_that_differs(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Compare clips' tokens. If any has another number of them, they all count as different."""
+    if list(map(len, found)) != list(map(len, expected)):
+        return 1.0
+    return float((torch.cat(list(found)) != torch.cat(list(expected))).float().mean())
 
 
 def fingerprint_of(settings: object, paths: Iterable[Path]) -> str:

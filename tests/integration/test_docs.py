@@ -27,15 +27,17 @@ PAGES = [
 PROGRAMS = {"reward-server": reward_server, "speech-grpo": speech_grpo}
 # Only parsed here. Tests of their own start servers, and verl makes the folder `merged`. So are the
 # recipes' `check` and `evaluate`, which repeat the README's, and those that need Piper's speech.
-# test_own_model.py runs those of a family file.
+# test_own_model.py runs those of a family file. The first `finetune` repeats its recipe's.
 NOT_RUN = re.compile(
     r" serve | soak |--ray-address|:8091|export merged|whisper-small|runs/english|own-model|my-tts"
-    r"|llasa|orpheus"
+    r"|=recordings/|llasa|orpheus"
 )
 TEXTS = ["今天天气很好。", "我昨天在家里看书。", "他不喜欢吃鱼。", "你想喝什么？"]
 SHORT_RUN = ("grpo.steps=1", "grpo.texts_per_step=1", "sampling.max_tokens=60", "device=cpu")
 SHORT_RUN += ("reward.mode=in-process", "reward.asr=mini", "reward.voices=2", "data.held_out=")
 SHORT_RUN += ("data.held_out_texts=2",)
+SHORT_FINETUNING = ("data.train=clips/voices.tsv", "sft.steps=1", "sft.clips_per_step=2")
+SHORT_FINETUNING += ("sampling.max_tokens=60", "device=cpu", "reward.asr=mini")
 
 
 def blocks(page, language):
@@ -53,7 +55,15 @@ def on_a_cpu(words, small):
     words = ["mini" if word == "cosyvoice2" else word for word in words]
     program, command, first = words[:3]
     if first == "--from":
-        words += ["--set=grpo.steps=2"]
+        words += [
+            "--set=grpo.steps=2",
+            "--set=grpo.texts_per_step=1",
+            "--set=reward.mode=in-process",
+        ]
+    elif command == "finetune":
+        words += [f"--set={change}" for change in SHORT_FINETUNING]
+    elif command == "bench" and "--finetune" in words:
+        words += ["--model=mini", "--rollouts=2", "--minutes=1"]
     elif command == "train":
         family = Path(first).parent.name
         model = small(family) if family in ("cosyvoice3", "spark") else "mini"

@@ -19,7 +19,7 @@ from reward_server.settings import MINI, MINI_VOICES
 from training.commands.main import main
 from training.data.splits import recipe_split
 from training.grpo.trainer import trainer_config
-from training.recipe.schema import Recipe, load_recipe
+from training.recipe.schema import FinetuneRecipe, Recipe, load_recipe
 from training.runs.held_out import HeldOutEvaluator
 from training.runs.reward_source import OwnServer
 
@@ -101,6 +101,8 @@ TESTED_APART += ["grpo.credit", "grpo.combine", "trl.report_to", "trl.run_name"]
 TESTED_APART += ["trl." + change.partition("=")[0] for change, *_ in TRL_CHANGES]
 TESTED_APART += ["reward.judge"]  # in test_judge.py
 TESTED_APART += ["grpo.keep_checkpoints"]  # in test_forks.py
+FINETUNING = [key for key in KEYS if not Recipe.uses(key)]  # in test_finetuning.py
+TESTED_APART += FINETUNING
 TESTED_APART += ["reward.url", "reward.mode", "reward.timeout", "reward.patience"]
 
 
@@ -267,10 +269,13 @@ def test_the_timeout_and_the_patience_bind_a_server_or_are_refused(source, endin
                 ending(change)
 
 
-def test_the_help_lists_every_key(capsys):
+@pytest.mark.parametrize("kind", [Recipe, FinetuneRecipe])
+def test_the_help_lists_every_key_that_the_command_uses(kind, capsys):
     with pytest.raises(SystemExit):
-        main(["train", "--help"])
-    assert set(KEYS) <= set(capsys.readouterr().out.split())
+        main([kind.command, "--help"])
+    lines = capsys.readouterr().out.partition("keys of a recipe and")[2].splitlines()[1:]
+    listed = [line.split()[0] for line in lines if line[2:3].strip()]
+    assert listed == list(filter(kind.uses, KEYS))
 
 
 def test_a_key_given_as_a_flag_points_to_set(capsys):

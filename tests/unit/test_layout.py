@@ -22,6 +22,7 @@ LAYERS = [
                 "runs",
                 "report",
                 "grpo",
+                "supervised",
                 "update",
                 "evaluation",
                 "data",

@@ -1,13 +1,14 @@
-"""`training.train`: a run from its recipe to its export, and what it returns."""
+"""`training.train` and `training.finetune`: a run from its recipe to its export."""
 
 from __future__ import annotations
 
 import gc
 import os
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,28 @@ from reward_server.errors import (
     InputError,
     explain_missing,
 )
-from reward_server.files import naming_a_full_disk
+from reward_server.files import RUN_FOLDER, naming_a_full_disk
 from reward_server.settings import AUTO
 from training.data.columns import check_instructions, check_prompts
 from training.data.splits import recipe_split
 from training.evaluation.rows import TERM_PREFIX
 from training.recipe.checks import (
+    check_finetuning_setup,
     check_keys_are_used,
     check_names,
     check_setup,
     prompt_format_of,
 )
 from training.recipe.judge import checked_run_judge
-from training.recipe.schema import Recipe, by_key, is_packaged, load_recipe, own_keys
+from training.recipe.schema import (
+    FinetuneRecipe,
+    Recipe,
+    by_key,
+    is_packaged,
+    load_recipe,
+    own_keys,
+)
+from training.runs.after_finetuning import recipe_after_finetuning
 from training.runs.export import export_policy
 from training.runs.folder import RunFolder
 from training.runs.forks import ForkPoint, fork_split, planned_forks, start_fork
@@ -89,11 +99,29 @@ def train(
         changes |= by_key({"reward.reward": reward})
     point = None if from_run is None else ForkPoint.parse(os.path.expanduser(from_run))
     name, folder = _recipe_and_folder(recipe, output, is_fork=point is not None)
+    return _run(partial(_train, name, changes, point, folder), folder)
+
+
+def finetune(
+    recipe: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Run:
+    """Fine-tune a policy on the recordings of `data.train`, or resume the run in `output`.
+
+    The arguments are those of `train`. The run's policy is the checkpoint that was chosen by ear.
+    """
+    changes = by_key(settings or {})
+    name, folder = _recipe_and_folder(recipe, output, is_fork=False)
+    return _run(partial(_finetune, name, changes, folder), folder)
+
+
+def _run(work: Callable[[], None], folder: RunFolder) -> Run:
     with one_run_at_a_time(), explain_missing("train"):
         _forget_peak_memory()
         try:
             with stopping_on_signals(), naming_a_full_disk(folder.path):
-                _train(name, changes, point, folder)
+                work()
         except Interrupted as interrupted:
             interrupted.add_note(folder.resume_advice())
             raise
@@ -106,15 +134,22 @@ def _train(
     name: str | None, changes: Mapping[str, Any], point: ForkPoint | None, folder: RunFolder
 ) -> None:
     """Go from the cheapest check to the export. The main process does all but the training."""
+    _check_is_run_of(Recipe, folder)
+    recipe = None
+    if point and point.run.record.is_file() and RunRecord.read(point.run).is_finetuning:
+        recipe, point = recipe_after_finetuning(point, name, changes), None
     if point and folder.step > 0:
         point.check_is_origin_of(folder)
         point = None
     if point:
         point.check_may_fill(folder)
-    if name is None:
-        recipe, file_keys = stored_recipe(point.run if point else folder, changes), set()
-    else:
-        recipe, file_keys = load_recipe(name, changes), own_keys(name)
+    if recipe is None:
+        recipe = (
+            load_recipe(name, changes)
+            if name
+            else stored_recipe(point.run if point else folder, changes)
+        )
+    file_keys = own_keys(name) if name else set()
     given = file_keys | changes.keys()
     remember_as_named(recipe)
     if folder.is_main:
@@ -127,13 +162,9 @@ def _train(
         recipe = _with_lasting_settings(
             recipe, earlier.recipe, given, point.run if point else folder
         )
-    has_work_to_check = False
-    if folder.is_main:
-        check_folder_state(folder, recipe)
-        check_keys_are_used(recipe, file_keys, changes.keys(), earlier.recipe if earlier else None)
-        has_work_to_check = stored is None or not stored.is_repeated_by(recipe, folder)
-    if has_work_to_check:
-        check_names(recipe, is_resumed=stored is not None)
+    has_work_to_check = folder.is_main and _check_recipe(
+        recipe, file_keys, changes, earlier, folder
+    )
 
     forks = planned_forks(point, recipe, given) if point else stored.forks if stored else []
     carried = stored.carried_over if stored else None
@@ -161,6 +192,69 @@ def _train(
             finish_run(recipe, split, folder)
         if folder.is_main and recipe.export:
             export_policy(recipe, folder)
+
+
+def _finetune(name: str | None, changes: Mapping[str, Any], folder: RunFolder) -> None:
+    """The main process prepares the rows, and the others find them in the folder."""
+    _check_is_run_of(FinetuneRecipe, folder)
+    recipe = load_recipe(name, changes, FinetuneRecipe) if name else stored_recipe(folder, changes)
+    remember_as_named(recipe)
+    stored = RunRecord.read(folder) if folder.step > 0 else None
+    if stored:
+        recipe = _with_lasting_settings(recipe, stored.recipe, changes, folder)
+    if folder.is_main:
+        from training.supervised.corpus import RecordedCorpus
+
+        check_run_output(folder, recipe, name, None)
+        has_work = _check_recipe(recipe, own_keys(name) if name else (), changes, stored, folder)
+        if has_work:
+            check_finetuning_setup(recipe)
+        corpus = RecordedCorpus.of(recipe)
+        if has_work:
+            with _without_progress_bars():
+                recipe = recipe.with_judge(checked_run_judge(recipe, corpus.sample))
+
+    with folder.locked(), _without_progress_bars():
+        if folder.is_main:
+            start_run(RunRecord(recipe, corpus.fingerprint), folder)
+        if not folder.is_finished(recipe.sft.steps):
+            from training.runs.finetuning import finish_finetuning
+            from training.runs.recordings import prepare_recordings
+
+            if folder.is_main and folder.step == 0:
+                prepare_recordings(corpus, folder)
+                _free_memory()
+            finish_finetuning(recipe, folder)
+        if folder.is_main and recipe.export:
+            export_policy(recipe, folder)
+
+
+def _check_is_run_of(kind: type[Recipe], folder: RunFolder) -> None:
+    if not RUN_FOLDER.is_ours(folder.path):
+        return
+    if (command := RunRecord.read(folder).recipe.command) != kind.command:
+        onwards = f"--from {folder.path}" if kind is Recipe else f"--set policy={folder.path}"
+        raise InputError(
+            f"{folder.path} holds a run of `{command}`, which that command resumes. To go on from "
+            f"its policy, give {onwards} and a new --output."
+        )
+
+
+def _check_recipe(
+    recipe: Recipe,
+    file_keys: Collection[str],
+    set_keys: Collection[str],
+    earlier: RunRecord | None,
+    folder: RunFolder,
+) -> bool:
+    """Make the checks that take no time, and tell whether the run has any work left to check."""
+    check_folder_state(folder, recipe)
+    check_keys_are_used(recipe, file_keys, set_keys, earlier.recipe if earlier else None)
+    is_resumed = folder.step > 0
+    if earlier and is_resumed and earlier.is_repeated_by(recipe, folder):
+        return False
+    check_names(recipe, is_resumed=is_resumed)
+    return True
 
 
 def _with_lasting_settings(
@@ -221,6 +315,8 @@ def _without_progress_bars() -> Iterator[None]:
 
 def _closing_message(folder: RunFolder) -> str:
     summary = folder.read_summary()
+    if "chosen_step" in summary:
+        return _finetuning_message(folder, summary)
     before, after, best = summary["before"], summary["after"], summary["best"]
     lines = [
         f"On {summary['change']['texts']} held-out texts, the reward went from "
@@ -267,6 +363,25 @@ def _closing_message(folder: RunFolder) -> str:
     if folder.report.exists():
         lines.append(f"The report is {folder.report}")
     return "\n".join(lines)
+
+
+def _finetuning_message(folder: RunFolder, summary: Mapping[str, Any]) -> str:
+    from training.supervised.by_ear import HeardCheckpoint
+    from training.supervised.screening import describe_screening
+
+    chosen, record = summary["chosen_step"], RunRecord.read(folder)
+    lines = [describe_screening(summary["recordings"]), *summary["recordings"]["warnings"]]
+    for each in summary["checkpoints"]:
+        if each["step"] in (0, chosen, summary["steps"]):
+            lines.append(f"  Step {each['step']}: {HeardCheckpoint(**each).describe()}.")
+    lines += [summary["verdict"], f"Step {chosen} is chosen by ear. Its policy is {folder.policy}."]
+    if speaker := record.recipe.sft.speaker:
+        lines.append(f"To hear it: speech-grpo speak TEXT --model {folder.path} --voice {speaker}")
+    if folder.has_export and record.export_step == summary["steps"]:
+        lines.append(f"In the released model's layout, it is in {folder.export}.")
+    elif folder.has_export and record.export_step is not None:
+        lines.append(_export_sentence(folder, record, summary["steps"]))
+    return "\n".join([*lines, f"The report is {folder.report}"])
 
 
 def _export_sentence(folder: RunFolder, record: RunRecord, last: int) -> str:

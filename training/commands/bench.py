@@ -1,7 +1,7 @@
 """Measure generation against transformers' own, and the time to a stream's first audio.
 
-With --step it measures whole GRPO steps instead. Without --model it runs a family at its
-released size with random weights.
+With --step it measures whole GRPO steps instead, and with --finetune supervised ones. Without
+--model it runs a family at its released size with random weights.
 """
 
 from __future__ import annotations
@@ -50,6 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--credit", choices=("rollout", "syllable"), default="rollout", help="as grpo.credit")
     add("--updates-per-batch", type=positive, default=1, metavar="N", help="as in a recipe")
     add("--memory-gib", type=positive, metavar="N", help="cap the GPU's memory, the scorer's too")
+    add = parser.add_argument_group("fine-tuning, with --rollouts clips in a step").add_argument
+    add("--finetune", action="store_true", help="tokenise recordings, and take supervised steps")
+    add("--minutes", type=positive, default=60, metavar="N", help="of audio (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,7 +60,12 @@ def run(args: argparse.Namespace) -> None:
         refuse_flags(args, ["family"], "with --model, which has a family of its own")
     else:
         refuse_flags(args, ["asr"], "without --model, since the recogniser is then a random one")
-    if not args.step:
+    if args.finetune:
+        unused = {"step", "tokens", "asr", "backend", *_STEP_FLAGS, *SHORTCUT_SETTINGS}
+        refuse_flags(args, sorted(unused - {"lora_rank"}), "with --finetune")
+    else:
+        refuse_flags(args, ["minutes"], "without --finetune")
+    if not (args.step or args.finetune):
         refuse_flags(args, ("asr", *_STEP_FLAGS, *SHORTCUT_SETTINGS), "without --step")
     if args.ragged:
         refuse_flags(args, ["tokens"], "with --ragged, which has lengths of its own")
@@ -65,10 +73,35 @@ def run(args: argparse.Namespace) -> None:
         check_output(args.output, FIGURES, [args.model, args.shortcuts])
     options: dict[str, Any] = {"model": args.family} | given_settings(args)
     settings = Settings(**options)
-    if args.step:
+    if (args.step or args.finetune) and settings.device.startswith("cuda:"):
+        raise InputError("The trainer takes the first GPU. Choose it with CUDA_VISIBLE_DEVICES.")
+    if args.finetune:
+        _run_finetuning(args, settings)
+    elif args.step:
         _run_steps(args, settings)
     else:
         _run_speech(args, settings)
+
+
+def _run_finetuning(args: argparse.Namespace, settings: Settings) -> None:
+    from training.supervised.benchmark import time_finetuning
+
+    report = time_finetuning(
+        settings, args.rollouts, args.lora_rank, args.minutes, real_weights=args.model is not None
+    )
+    if args.output:
+        write_figures(args.output, report)
+    lines = [
+        "On {device}, torch {torch}:",
+        "A step of {clips} clips, or {step_tokens:.0f} tokens, takes {seconds:.3f} s. That is "
+        "{tokens_a_second:,.0f} tokens a second, and {passes_tokens_a_second:,.0f} in the forward "
+        "and backward passes alone.",
+    ]
+    if "seconds_an_hour" in report:
+        lines.append("An hour of WAV files becomes tokens in {seconds_an_hour:.1f} s.")
+    if "peak_gib" in report:
+        lines.append("Peak memory: {peak_gib:.1f} GiB.")
+    print("\n".join(lines).format(**report))
 
 
 def _run_steps(args: argparse.Namespace, settings: Settings) -> None:
@@ -76,8 +109,6 @@ def _run_steps(args: argparse.Namespace, settings: Settings) -> None:
 
     if args.rollouts % GROUP_SIZE:
         raise InputError(f"With --step, --rollouts must be a multiple of {GROUP_SIZE}.")
-    if settings.device.startswith("cuda:"):
-        raise InputError("The trainer takes the first GPU. Choose it with CUDA_VISIBLE_DEVICES.")
     plan = StepPlan(
         args.rollouts, args.tokens, **{name: getattr(args, name) for name in _STEP_FLAGS}
     )

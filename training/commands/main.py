@@ -11,6 +11,7 @@ from training.commands import (
     compare,
     evaluate,
     export,
+    finetune,
     import_,
     mine,
     pairs,
@@ -23,6 +24,7 @@ from training.commands import (
 
 COMMANDS = {
     "train": train,
+    "finetune": finetune,
     "report": report,
     "evaluate": evaluate,
     "compare": compare,

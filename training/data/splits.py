@@ -116,6 +116,30 @@ def recipe_split(
     )
 
 
+def text_sets(recipe: Recipe) -> Split:
+    """Read only `data.held_out_sets`, for a run whose other sets are recordings."""
+    data = recipe.data.model_copy(update={"train": None, "held_out": None})
+    sets = _SetReader(recipe, data).held_out_sets()
+    texts = {name: _first_texts(name, kept, data) for name, kept in sets.items()}
+    names = [name for name, kept in texts.items() for _ in kept]
+    return Split([], [text.example for kept in texts.values() for text in kept], [], names)
+
+
+def named_options(
+    shared: ReadOptions, named: NamedSet, prefix: str, split: Literal["train", "test"]
+) -> ReadOptions:
+    options = replace(shared, prefix=prefix, split=split, inherited=True)
+    if named.format or named.text_column:
+        options = replace(
+            options,
+            format=named.format,
+            text_column=named.text_column,
+            audio_column=None,
+            inherited=False,
+        )
+    return replace(options, language=named.language or options.language)
+
+
 class _SetReader:
     """Reads each of a recipe's sets. The keys of `[data]` serve any that lacks its own."""
 
@@ -148,14 +172,7 @@ class _SetReader:
     def _read_named(
         self, named: NamedSet, prefix: str, split: Literal["train", "test"]
     ) -> list[KeptText]:
-        options = replace(self._options, prefix=prefix, split=split, inherited=True)
-        if named.format or named.text_column:
-            options = replace(
-                options, format=named.format, text_column=named.text_column, inherited=False
-            )
-        return self._usable(
-            named.source, replace(options, language=named.language or options.language)
-        )
+        return self._usable(named.source, named_options(self._options, named, prefix, split))
 
     def _usable(self, source: str, options: ReadOptions) -> list[KeptText]:
         texts = read_texts(Corpus(source, options), self._data.max_characters, self._used)

@@ -51,6 +51,7 @@ class PromptFormat:
     makes_voices = False  # whether it takes a style
     needs_transcript = False  # whether it can clone a clip only together with its transcript
     can_finetune = False  # whether `completion_ids` lays speech out as its makers train on it
+    can_interleave = False
     longest_sentence = 80  # in Chinese characters, that it is asked to say at one go
 
     def __init__(self, tokenizer: Any) -> None:
@@ -139,7 +140,7 @@ class PromptFormat:
         return [*map(self._code_ids.__getitem__, codes), stop]
 
     def interleaved(self, row: TrainingRow) -> TrainingRow:
-        """Lay the row out for text that arrives as it is spoken, if the family has such a form."""
+        """Lay the row out for text that arrives as it is spoken, if the family `can_interleave`."""
         return row
 
     @cached_property

@@ -21,7 +21,7 @@ from reward_server.families import (
 from reward_server.files import SCORING_CODE, dotted
 from reward_server.rewards import load_reward
 from reward_server.scoring import Scorer, check_against_server, check_scorer_inputs
-from reward_server.settings import AUTO, Settings
+from reward_server.settings import AUTO, Settings, family_file
 from reward_server.text import explain_unknown_tag, listed_tags, tags_in
 from training.policy.lengths import spoken_length
 from training.policy.origin import Origin
@@ -56,8 +56,13 @@ def check_keys_are_used(
     """
     values, defaults = dotted(recipe.model_dump()), dotted(Recipe().model_dump())
     earlier = dotted(resumed.model_dump()) if resumed else defaults
+    for key in set_keys:
+        if not recipe.uses(key):
+            own = f"{recipe.section}.{key.rpartition('.')[2]}"
+            advice = f"Give {own} instead." if own in values else "Leave it out."
+            raise InputError(f"{key} has no effect in `{recipe.command}`. {advice}")
     for key, cause, sentence in _idle_keys(recipe):
-        if values[key] == defaults[key]:
+        if values[key] == defaults[key] or not recipe.uses(key):
             continue
         if key in set_keys and values[key] != earlier[key]:
             raise InputError(f"{key} {sentence}. Leave it out, or change {cause}.")
@@ -80,9 +85,15 @@ def _idle_keys(recipe: Recipe) -> Iterator[_IdleKey]:
         sentence = "has no effect while sampling.vllm is false"
         yield _IdleKey("sampling.vllm_url", "sampling.vllm", sentence)
 
-    if recipe.grpo.warmup_steps >= recipe.grpo.steps:
-        sentence = "is not below grpo.steps, so the run never reaches grpo.learning_rate"
-        yield _IdleKey("grpo.warmup_steps", "grpo.steps", sentence)
+    if recipe.stepping.warmup_steps >= recipe.stepping.steps:
+        own = recipe.section
+        sentence = f"is not below {own}.steps, so the run never reaches {own}.learning_rate"
+        yield _IdleKey(f"{own}.warmup_steps", f"{own}.steps", sentence)
+    has_own_share = recipe.uses("sft.interleave") and recipe.sft.interleave
+    if has_own_share and not prompt_format_of(recipe).can_interleave:
+        yield _IdleKey(
+            "sft.interleave", "model", "has no effect, since only CosyVoice has such rows"
+        )
 
 
 def _idle_trl_keys(recipe: Recipe) -> Iterator[_IdleKey]:
@@ -141,7 +152,7 @@ def check_names(recipe: Recipe, *, is_resumed: bool) -> None:
         if origin.form == "released":
             check_model(recipe.policy)
     check_scorer_inputs(Settings(**recipe.scorer_options()))
-    if recipe.sampling.vllm:
+    if recipe.sampling.vllm and recipe.uses("sampling.vllm"):
         with explain_missing("vllm"):
             importlib.import_module("vllm")
     if recipe.trl.report_to:
@@ -165,6 +176,23 @@ def check_setup(recipe: Recipe, examples: Sequence[Example], *, is_resumed: bool
     _check_own_tokens(recipe, examples)
     _check_tags(recipe, examples, is_resumed)
     _check_lengths(recipe, examples, is_resumed)
+
+
+def check_finetuning_setup(recipe: Recipe) -> None:
+    """Check the recipe's family, its reward and the devices."""
+    from reward_server.runtime import usable_devices
+
+    usable_devices(Settings(recipe.model, device=recipe.device), needs_decoder=True)
+    family = model_family(recipe.model, recipe.hub)
+    if not family.encodes:
+        raise InputError(
+            f"{family.title} cannot turn recordings into tokens. Give its codec a method "
+            "encode(clips)."
+        )
+    if not prompt_format_of(recipe).can_finetune:
+        reason = "it has no prompt.plain" if family_file(recipe.model) else "it has no such layout"
+        raise InputError(f"{family.title} cannot be fine-tuned on recordings here: {reason}.")
+    _ = Scorer(**recipe.scorer_options()).hardware  # This loads the custom terms.
 
 
 def prompts_carry_voices(recipe: Recipe) -> bool:

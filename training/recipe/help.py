@@ -8,16 +8,16 @@ from typing import Any, Literal, get_args, get_origin
 
 from reward_server.files import nearest_keys, setting_keys
 from reward_server.settings import Settings, setting_specs
-from training.recipe.schema import SCORER_KEYS, Recipe
+from training.recipe.schema import SCORER_KEYS, FinetuneRecipe, Recipe
 
 _WIDTH = 100
 _MEANING_COLUMN = 36
 
 
-def describe_keys() -> str:
-    """List every key with its default and its meaning."""
+def describe_keys(is_supervised: bool) -> str:
+    """List every key that the command uses, with its default and its meaning."""
     lines = ["keys of a recipe and of --set, with their defaults (a packaged recipe has its own):"]
-    for key in setting_keys(Recipe):
+    for key in _keys(is_supervised):
         default, meaning = _default_and_meaning(key)
         setting = f"  {key}" if default in (None, {}) else f"  {key} = {json.dumps(default)}"
         lines += textwrap.wrap(
@@ -30,12 +30,16 @@ def describe_keys() -> str:
     return "\n".join(lines)
 
 
-def advise_on_flag(flag: str) -> str:
+def advise_on_flag(flag: str, is_supervised: bool) -> str:
     """Say how to give the key that an unknown flag resembles, such as `--steps`."""
-    settings = [
-        f"--set {key}=VALUE" for key in nearest_keys(flag.lstrip("-"), setting_keys(Recipe))
-    ]
+    keys = _keys(is_supervised)
+    settings = [f"--set {key}=VALUE" for key in nearest_keys(flag.lstrip("-"), keys)]
     return f"Try {' or '.join(settings)}." if settings else ""
+
+
+def _keys(is_supervised: bool) -> list[str]:
+    kind = FinetuneRecipe if is_supervised else Recipe
+    return list(filter(kind.uses, setting_keys(Recipe)))
 
 
 def _default_and_meaning(key: str) -> tuple[Any, str]:

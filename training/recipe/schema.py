@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, create_model
 
@@ -16,7 +17,7 @@ from reward_server.corpora import FORMATS
 from reward_server.errors import InputError
 from reward_server.files import Section, dotted, read_settings, read_toml, validated
 from reward_server.rewards import PRESETS, load_reward
-from reward_server.settings import AUTO, Settings, family_file, setting_specs
+from reward_server.settings import AUTO, MINI_VOICES, Settings, family_file, setting_specs
 from training.policy.lengths import DEFAULT_MAX_CHARACTERS
 from training.policy.sampling import MAX_TEMPERATURE, Sampling
 from training.recipe.trl_settings import TrlSection
@@ -75,6 +76,7 @@ class DataSection(Section):
     train: str | None = _key(None, "the texts: any corpus, or the folder that `prepare` writes")
     format: Format | None = _key(None, "their form, if it cannot be told from the file")
     text_column: Column | None = _key(None, "the column that holds them, or its number from 1")
+    audio_column: Column | None = _key(None, "likewise that of the recordings, for `finetune`")
     language: str | None = _key(None, "of the rows that name none, such as zh or en")
     mix: dict[str, MixedSet] = _key(
         {}, "further sets to train on, as data.mix.NAME.source and data.mix.NAME.weight"
@@ -207,8 +209,39 @@ class GrpoSection(Section):
         return self.texts_per_step * self.rollouts_per_text // processes
 
 
+class SftSection(Section):
+    """`[sft]`: supervised fine-tuning on recordings."""
+
+    speaker: Annotated[str, Field(pattern=r"^\w[\w.-]*$", max_length=50)] | None = _key(
+        None, "the name under which the speaker's voice ships with the model"
+    )
+    screen: bool = _key(True, "set aside the clips that do not say their transcripts")
+    steps: Count = _key(1000, "the step at which the run ends")
+    clips_per_step: Count = _key(32, "recordings in a step, over all processes")
+    micro_batch: Count | None = _key(
+        None, "the most recordings in one pass; unset, as many as fit in memory"
+    )
+    interleave: Annotated[float, Field(ge=0, le=1)] = _key(
+        0.5, "the share of CosyVoice's rows whose text and speech take turns, as in streaming"
+    )
+    learning_rate: Positive = _key(1e-5, "the highest rate of the schedule")
+    schedule: Literal["constant", "linear", "cosine"] = _key(
+        "constant", "linear and cosine take the rate to 0 at the end"
+    )
+    warmup_steps: Annotated[int, Field(ge=0)] = _key(0, "steps in which the rate rises from 0")
+    lora_rank: Annotated[int, Field(ge=0)] = _key(0, "above 0, train LoRA on the backbone")
+    checkpoint_every: Count = _key(100, "steps between checkpoints, among which one is chosen")
+
+    keep_checkpoints: ClassVar[int] = 1
+
+
 class Recipe(Section):
-    """A whole recipe file. Its fields are the file's keys and sections."""
+    """A whole recipe file, as `train` takes it. Its fields are the file's keys and sections."""
+
+    command: ClassVar[str] = "train"
+    section: ClassVar[str] = "grpo"  # which says how the command takes its steps
+    # A file may serve both commands, each of which has no use for some of its keys.
+    unused_keys: ClassVar[str] = r"sft\..*|data\.audio_column"
 
     version: Literal[1] = _key(1, "of the recipe's format")
     model: str = _key(Settings.model, _SETTING_SPECS["model"].help)
@@ -222,7 +255,16 @@ class Recipe(Section):
     reward: RewardSection = RewardSection()
     sampling: SamplingSection = SamplingSection()
     grpo: GrpoSection = GrpoSection()
+    sft: SftSection = SftSection()
     trl: TrlSection = TrlSection()
+
+    @classmethod
+    def uses(cls, key: str) -> bool:
+        return not re.fullmatch(cls.unused_keys, key)
+
+    @property
+    def stepping(self) -> GrpoSection | SftSection:
+        return getattr(self, self.section)
 
     def scorer_options(self) -> dict[str, Any]:
         """Return the arguments of the run's `Scorer`. Keys of `[reward]` override the run's."""
@@ -233,7 +275,31 @@ class Recipe(Section):
         return self.model_copy(update={"reward": self.reward.model_copy(update={"judge": judge})})
 
 
-def load_recipe(name: str, changes: Mapping[str, Any] | Sequence[str] = ()) -> Recipe:
+class FinetuneRecipe(Recipe):
+    """A recipe as `finetune` takes it."""
+
+    command = "finetune"
+    section = "sft"
+    unused_keys = (
+        r"rollouts_mib|grpo\..*|data\.(max_characters|zero_shot|create_voices)"
+        r"|sampling\.(?!max_tokens).*"
+        r"|reward\.(?!(asr|judge|reward|max_tokens|device|backend)$).*"
+        r"|trl\.(?!adam_|max_grad_norm|weight_decay|report_to|run_name|project).*"
+    )
+
+    def scorer_options(self) -> dict[str, Any]:
+        """Each held-out text brings its voice, so the bank that a decoder needs is a stand-in."""
+        own = self.reward.scorer_keys()
+        options = self.model_dump(include={"model", "hub", "device", "seed"})
+        options |= {name: value for name, value in own.items() if self.uses(f"reward.{name}")}
+        return (
+            options if family_file(self.model) else options | {"prompts": MINI_VOICES, "voices": 1}
+        )
+
+
+def load_recipe(
+    name: str, changes: Mapping[str, Any] | Sequence[str] = (), kind: type[Recipe] = Recipe
+) -> Recipe:
     """Read a recipe, apply `changes`, and check all that needs no model.
 
     The changes are values by dotted key, or else words of the form KEY=VALUE.
@@ -244,10 +310,12 @@ def load_recipe(name: str, changes: Mapping[str, Any] | Sequence[str] = ()) -> R
     has_own_texts = not str((settings | changed).get("data.train")).startswith("mini:")
     if has_own_texts and "data.held_out" not in own_keys(name) | changed.keys():
         settings.pop("data.held_out", None)  # A packaged recipe's go with its own training texts.
-    return changed_recipe(settings, changed, f"The recipe {name}")
+    return changed_recipe(settings, changed, f"The recipe {name}", kind)
 
 
-def changed_recipe(earlier: Mapping[str, Any], changed: Mapping[str, Any], title: str) -> Recipe:
+def changed_recipe(
+    earlier: Mapping[str, Any], changed: Mapping[str, Any], title: str, kind: type[Recipe] = Recipe
+) -> Recipe:
     """Lay values by dotted key over others, and check the recipe that they make."""
     settings = {**earlier, **changed}
     if family_file(str(settings.get("model"))):  # Its texts are served as they are written.
@@ -256,7 +324,7 @@ def changed_recipe(earlier: Mapping[str, Any], changed: Mapping[str, Any], title
     overrides_file = "sampling.vllm_url" in changed and "sampling.vllm" not in changed
     if settings.get("sampling.vllm_url") and (overrides_file or "sampling.vllm" not in settings):
         settings["sampling.vllm"] = True
-    recipe = validated(Recipe, settings, title)
+    recipe = validated(kind, settings, title)
     _check_complete(recipe)
     return recipe
 
@@ -330,6 +398,8 @@ def _check_complete(recipe: Recipe) -> None:
     """Raise for what the schema cannot see: a key that is missing or conflicts, or a bad reward."""
     scorer_settings = Settings(**recipe.scorer_options())
     replace(scorer_settings, shortcuts=recipe.reward.shortcuts)  # Auto goes with no other shortcut.
+    if isinstance(recipe, FinetuneRecipe):
+        _check_can_finetune(recipe)
     if recipe.data.train is None and not recipe.data.mix:
         raise InputError("The recipe has no texts to train on. Add --set data.train=FILE.")
     if "train" in recipe.data.mix or "held_out" in recipe.data.held_out_sets:
@@ -341,3 +411,16 @@ def _check_complete(recipe: Recipe) -> None:
         scorer_settings.prompt_source(setting="--set reward.prompts=")
     if has_own_scorer:
         load_reward(scorer_settings.reward)
+
+
+def _check_can_finetune(recipe: Recipe) -> None:
+    if (recipe.data.train or "mini:").startswith("mini:"):
+        raise InputError("The recipe has no recordings to train on. Add --set data.train=CORPUS.")
+    if "held_out" in recipe.data.mix:
+        raise InputError("The name held_out is taken by data.held_out.")
+    if recipe.reward.url:
+        raise InputError("Fine-tuning hears speech in its own process, so unset reward.url.")
+    if recipe.sft.clips_per_step % process_count():
+        raise InputError(
+            f"sft.clips_per_step must be a multiple of the {process_count()} processes."
+        )

@@ -19,6 +19,7 @@ from training.evaluation.held_out import HEADLINE
 from training.evaluation.rows import JUDGE_REWARD, REWARD_ERROR_RATE, TERM_PREFIX, figure_in
 from training.evaluation.statistics.figures import figure_named
 from training.report.runs import RunView
+from training.supervised.by_ear import LOSS, RECORDING_ERROR_RATE
 
 WIDTH, HEIGHT = 340, 190
 LEFT, RIGHT, TOP, BOTTOM = 46, 322, 8, 168  # the edges of the plot, within the picture
@@ -61,6 +62,8 @@ def run_charts(runs: Sequence[RunView]) -> list[Chart]:
     metric_names = {name: None for run in runs for row in run.metrics for name in row}
     terms = [name for name in metric_names if name.startswith(TERM_PREFIX)]
     wanted = [
+        _Wanted("Loss", LOSS, _figure(LOSS)),
+        _Wanted("Error against the recordings", None, _figure(RECORDING_ERROR_RATE)),
         _Wanted("Reward", "reward", _figure("reward"), _figure(JUDGE_REWARD)),
         _Wanted("Error rate", "error_rate", _rewards_error_rate, _judges_error_rate),
         *(_Wanted(figure_named(name).title, name, _figure(name)) for name in terms),
@@ -95,7 +98,7 @@ def run_charts(runs: Sequence[RunView]) -> list[Chart]:
 
 
 def write_plot(path: Path, run: RunView) -> None:
-    """Write the page's first two charts, of the reward and the error rate, as a picture."""
+    """Write the page's first two charts, of the reward or loss and the error, as a picture."""
     figure = Figure(figsize=(10, 3.4), layout="constrained")
     for axes, chart in zip(figure.subplots(1, 2), run_charts([run]), strict=False):
         (curve,) = chart.curves

@@ -24,6 +24,7 @@ from training.evaluation.statistics.figures import REPORTED_FIGURES, Evaluation,
 from training.report import curves
 from training.report.examples import example_sections
 from training.report.runs import RunView, differing_settings
+from training.supervised.screening import describe_screening
 
 _CONFUSIONS_SHOWN = 12
 _BINS = 10
@@ -113,6 +114,7 @@ def write_run_report(path: Path, runs: Sequence[RunView]) -> None:
         {
             "runs": runs,
             "notes": notes,
+            "describe_screening": describe_screening,
             "plot": curves,
             "charts": curves.run_charts(runs),
             "settings": differing_settings(runs),

@@ -15,6 +15,7 @@ from training.evaluation.held_out import HEADLINE, HeldOutResults
 from training.evaluation.statistics.comparison import PairedComparison
 from training.evaluation.statistics.figures import Evaluation
 from training.report.examples import ShownUtterance, show_utterance
+from training.supervised.by_ear import HeardCheckpoint, ResultsByEar
 
 ROLLOUTS_SHOWN = 3  # of the best, and of the worst
 FAILING_TEXTS_SHOWN = 10
@@ -61,15 +62,25 @@ class RunView:
     joins: Sequence[tuple[int, str]] = ()  # each fork's step, and a sentence about it
     failing_texts: Sequence[FailingText] = ()
     is_running: bool = False  # whether the run itself is going to write the page again
+    chosen_step: int | None = None  # of a fine-tuning, so far. It is 0 until one has been heard.
+    screening: Mapping[str, Any] | None = None  # of its recordings
+
+    @property
+    def heard_checkpoints(self) -> list[HeardCheckpoint]:
+        return self.held_out.checkpoints() if isinstance(self.held_out, ResultsByEar) else []
+
+    @property
+    def _compared_step(self) -> int:
+        return self.chosen_step or max(self.held_out.steps, default=0)
 
     @cached_property
     def comparison(self) -> PairedComparison | None:
-        """Compares the latest evaluation with that before training, if there are both."""
-        step = max(self.held_out.steps, default=0)
+        """Compares the latest or the chosen step with the start, if both have been evaluated."""
+        step = self._compared_step
         if step == 0:
             return None
         name = self.held_out.evaluations[step].name
-        is_last = step == self.settings["grpo.steps"]
+        is_last = step == self.settings.get("grpo.steps")
         return self.held_out.comparison(step, "the trained policy" if is_last else name)
 
     def latest(self) -> Evaluation | None:
@@ -79,8 +90,9 @@ class RunView:
         """
         if not self.held_out.steps:
             return None
-        step = self.held_out.steps[-1]
-        name = self.name if step == self.settings["grpo.steps"] else f"{self.name} at step {step}"
+        step = self._compared_step
+        is_last = step == self.settings.get("grpo.steps")
+        name = self.name if is_last else f"{self.name} at step {step}"
         return replace(self.held_out.evaluations[step], name=name)
 
     def best_and_worst(self) -> dict[str, list[ShownRollout]]:

@@ -8,13 +8,13 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from training.grpo.trainer import SpeechTrainer
 from training.policy.policy import save_with_weights
 from training.runs.collapse import CollapseError, CollapseWatch
 from training.runs.folder import RunFolder
 from training.runs.held_out import HeldOutEvaluator
 from training.runs.processes import ALL_PROCESSES
 from training.runs.signals import interruptible, raise_if_signalled
+from training.update.policy_trainer import PolicyTrainer
 
 REPORT_SECONDS = 60  # between reports at least, but for those of checkpoints
 REPORT_SHARE = 0.01  # of the run's time at most
@@ -29,10 +29,10 @@ class CheckpointReviewer:
 
     def __init__(
         self,
-        trainer: SpeechTrainer,
+        trainer: PolicyTrainer,
         folder: RunFolder,
         evaluator: HeldOutEvaluator,
-        watch: CollapseWatch,
+        watch: CollapseWatch | None,
         refresh_report: Callable[[], None],
         fork_step: int | None,
     ) -> None:
@@ -48,11 +48,12 @@ class CheckpointReviewer:
 
     def wants_extra_checkpoint(self, step: int) -> bool:
         """Look at a step that has just been logged."""
-        self._watch.warn_if_falling(step)
+        if self._watch:
+            self._watch.warn_if_falling(step)
         if time.monotonic() > self._report_is_due:
             with self._trainer.own_random_numbers():
                 self._refresh_report()
-        return self._watch.wants_held_out_scores(step)
+        return self._is_suspect(step)
 
     def review(self, step: int) -> None:
         """Review the step whose weights the trainer has. Raise `CollapseError` if it is ruined."""
@@ -63,7 +64,7 @@ class CheckpointReviewer:
             if 0 < step < self._trainer.args.max_steps:  # The last step's is written with the rest.
                 self._refresh_report()
         self._keep_best_policy(step)
-        if fall := self._watch.collapse_at(step):
+        if fall := self._watch and self._watch.collapse_at(step):
             raise self._collapse_error(step, *fall)
 
     def _refresh_report(self) -> None:
@@ -76,7 +77,10 @@ class CheckpointReviewer:
         """A checkpoint made only for a stop is not scored, or stopping could change the best."""
         args = self._trainer.args
         is_scheduled = step % args.save_steps == 0 or step in (args.max_steps, self._fork_step)
-        return is_scheduled or self._watch.wants_held_out_scores(step)
+        return is_scheduled or self._is_suspect(step)
+
+    def _is_suspect(self, step: int) -> bool:
+        return self._watch is not None and self._watch.wants_held_out_scores(step)
 
     def _keep_best_policy(self, step: int) -> None:
         folder, writer = self._folder, self._trainer.writer
@@ -109,7 +113,7 @@ class CheckpointKeeper(TrainerCallback):
 
     def __init__(
         self,
-        trainer: SpeechTrainer,
+        trainer: PolicyTrainer,
         folder: RunFolder,
         kept: int,
         reviewer: CheckpointReviewer | None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from reward_server.settings import family_file
 from training.recipe.schema import Recipe
 from training.runs.folder import RunFolder
 from training.runs.model_card import write_model_card
@@ -21,15 +22,17 @@ def export_policy(recipe: Recipe, folder: RunFolder) -> None:
     source = folder.policy if step == folder.step else folder.best_policy(step)
     policy = read_policy(str(source))
     replace(record, export_step=0, exported_policy=None).write(folder)
-    policy.export(folder.export, recipe.model, recipe.hub)
+    # Only the policy's own family file has the names of the speakers that it has learnt.
+    keeps_family = record.is_finetuning and family_file(recipe.model)
+    policy.export(folder.export, None if keeps_family else recipe.model, recipe.hub)
     write_model_card(folder.export, source, recipe.model, recipe.hub, kl=None)
     replace(record, export_step=folder.step, exported_policy=step).write(folder)
 
 
 def _step_to_export(folder: RunFolder, record: RunRecord) -> int:
     last, best = folder.step, folder.read_summary()["best"]["step"]
-    if best == last:
-        return last
+    if best == last or record.is_finetuning:
+        return best
     from training.runs.view import RunAudio, read_held_out
 
     scores = read_held_out(folder, record, RunAudio(folder, record))

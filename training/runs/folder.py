@@ -31,6 +31,7 @@ from reward_server.files import (
 from reward_server.settings import KEPT_FAMILY_FILE
 
 RUN_FOLDER_VERSION = 1
+FINETUNING_VERSION = 2  # A run of `train` has nothing that version 1 lacks.
 SAVED_CLIPS = 12
 
 # What `Policy.save` and the trainer write, as regular expressions.
@@ -70,6 +71,9 @@ class RunFolder:
         self.server_log = path / "server.log"
         self.plot = path / "reward.png"
         self.report = path / "report.html"
+        self.rows = path / "rows.sqlite"  # This and the next two are a fine-tuning's.
+        self.screening = path / "screening.json"
+        self.set_aside = path / "set_aside.jsonl"
         self._held_out = path / "held_out"
         self._rollouts = path / "rollouts"
         self._audio = path / "audio"
@@ -80,8 +84,10 @@ class RunFolder:
             *(self.record, self.initial_policy, self.policy, self.export, self.staging),
             *(self.server_log, self.plot, self.report, self._held_out, self._audio),
             *(self._checkpoints, self._metrics, self._summary, self._rollouts),
+            *(self.rows, self.screening, self.set_aside),
         ]
         self.final_scores = self._held_out / "after.jsonl"
+        self.held_out_list = self._held_out / "recordings/list.jsonl"  # beside their audio
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -248,6 +254,9 @@ class RunFolder:
     def remove_scores(self, step: int) -> None:
         _remove(self.evaluation(step), r"evaluation\.json", r"utterances\.jsonl")
         self.score_file(step).unlink(missing_ok=True)
+
+    def remove_recordings(self) -> None:
+        _remove(self.held_out_list.parent, r"\d+\.wav", r"list\.jsonl")
 
     def scored_steps(self) -> list[int]:
         steps = _numbers_in(self._held_out, r"step-([1-9]\d*)\.jsonl")

@@ -34,6 +34,8 @@ def scores_in_process(recipe: Recipe) -> bool:
     Under `auto` it does so where they share a small GPU with training. The two then take turns
     with the same memory, whereas a server would hold its share all the time.
     """
+    if not recipe.uses("reward.mode"):
+        return True
     if recipe.reward.source != "own server" or recipe.reward.mode != "auto":
         return recipe.reward.source == "in-process"
     if recipe.device == "cpu" or not torch.cuda.is_available():

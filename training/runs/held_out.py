@@ -34,7 +34,6 @@ from training.evaluation.sources.speech import Attempt, SpeechSource, SpokenText
 from training.evaluation.statistics.figures import FigureTable, figure_named
 from training.generation.sampler import PolicySampler
 from training.grpo.rollouts import rollout_row
-from training.grpo.trainer import SpeechTrainer
 from training.policy.folders import read_policy
 from training.policy.sampler_choice import served
 from training.policy.tasks import Task
@@ -44,6 +43,7 @@ from training.runs.judges import run_judge
 from training.runs.record import RunRecord
 from training.runs.reward_source import RewardSource
 from training.runs.view import RunAudio, open_checkpoint, policy_name, read_held_out
+from training.update.policy_trainer import PolicyTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class HeldOutEvaluator:
 
     def __init__(
         self,
-        trainer: SpeechTrainer,
+        trainer: PolicyTrainer,
         record: RunRecord,
         split: Split,
         source: RewardSource,

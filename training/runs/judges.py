@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from reward_server.audio import SPEECH_RATE
 from reward_server.errors import InputError
@@ -32,6 +34,8 @@ class RewardJudge(Judge):
     """Judges by a run's reward. It keeps the latest step's results, by the texts' numbers."""
 
     recogniser: str
+    # Adds to a row, given the speech that was heard.
+    further_figures: Callable[[UtteranceRow, np.ndarray | None], UtteranceRow] | None = None
 
     def __init__(self, source: RewardSource, record: RunRecord, set_names: Sequence[str]) -> None:
         self.recogniser = reward_recogniser_name(record)
@@ -53,12 +57,16 @@ class RewardJudge(Judge):
         return self._fingerprint
 
     def score(self, rollouts: Sequence[Rollout]) -> list[Score]:
+        if self.further_figures:
+            rollouts = [replace(rollout, keep_speech=True) for rollout in rollouts]
         return _with_retries(self._score, rollouts)
 
     def rows(
         self, attempts: Sequence[Attempt], speech: Sequence[SpokenText], folder: Path
     ) -> list[UtteranceRow]:
         rows = super().rows(attempts, speech, folder)
+        if self.further_figures:
+            rows = list(map(self.further_figures, rows, self._speech))
         self.failures |= {int(row["id"]): row["message"] for row in rows if not is_counted(row)}
         return [row | self.set_label(int(row["id"])) for row in rows]
 
@@ -67,6 +75,7 @@ class RewardJudge(Judge):
 
     def _results(self, rollouts: Sequence[Rollout | Score]) -> list[Score]:
         scores = super()._results(rollouts)
+        self._speech = [score.speech for score in scores]
         self.scores += [replace(score, speech=None) for score in scores]
         return scores
 

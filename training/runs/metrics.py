@@ -13,9 +13,9 @@ from transformers import TrainerCallback
 from transformers.integrations import MLflowCallback, WandbCallback
 
 from training.evaluation.rows import TERM_PREFIX
-from training.grpo.trainer import SpeechTrainer
 from training.runs.board import Board
 from training.runs.folder import RunFolder
+from training.update.policy_trainer import PolicyTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ METRICS = (
     "update_seconds",
     "peak_gib",
 )
+SUPERVISED_METRICS = ("loss", "epochs", "step_tokens")
 AVERAGED_STEPS = 20
 
 
@@ -72,7 +73,7 @@ class MetricsLogger(TrainerCallback):
     """Records the `METRICS` that the trainer logs after each step. `rows` has them all so far."""
 
     def __init__(
-        self, trainer: SpeechTrainer, folder: RunFolder, tensorboard: Board, rollouts_mib: float
+        self, trainer: PolicyTrainer, folder: RunFolder, tensorboard: Board, rollouts_mib: float
     ) -> None:
         self._trainer = trainer
         self._rollouts_mib = rollouts_mib
@@ -81,15 +82,17 @@ class MetricsLogger(TrainerCallback):
         self.rows = folder.read_metrics()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
-        if "reward" not in logs:  # These are the totals at the end of training.
+        if "loss" not in logs:  # These are the totals at the end of training.
             return
         step = state.global_step
-        if self._rollouts_mib:
+        is_supervised = "reward" not in logs
+        if self._rollouts_mib and not is_supervised:
             rollouts = self._trainer.step_rollouts
             self._trainer.writer.submit(
                 self._folder.keep_rollouts, step, rollouts, self._rollouts_mib
             )
-        metrics = {name: logs[name] for name in METRICS if name in logs}
+        names = (*SUPERVISED_METRICS, *METRICS) if is_supervised else METRICS
+        metrics = {name: logs[name] for name in names if name in logs}
         metrics |= {name: value for name, value in logs.items() if name.startswith(TERM_PREFIX)}
         row = {"step": step, **metrics}
         self.rows.append(row)
@@ -105,19 +108,17 @@ class MetricsLogger(TrainerCallback):
     def _log_progress(self, metrics: Mapping[str, Any], step: int, steps: int) -> None:
         step_seconds = statistics.fmean(row["seconds"] for row in self.rows[-AVERAGED_STEPS:])
         shown = {name: math.nan if value is None else value for name, value in metrics.items()}
+        figures = "loss {loss:.3f}  {epochs:.1f} epochs"
+        if "reward" in shown:
+            figures = "reward {reward:.3f}  error rate {error_rate:.3f}  {tokens:.0f} tokens"
+        minutes = (steps - step) * step_seconds / 60
         logger.info(
-            "step %d/%d  reward %.3f  error rate %.3f  %.0f tokens  %.1f min left",
-            step,
-            steps,
-            shown["reward"],
-            shown["error_rate"],
-            shown["tokens"],
-            (steps - step) * step_seconds / 60,
+            "step %d/%d  %s  %.1f min left", step, steps, figures.format_map(shown), minutes
         )
 
 
 @contextmanager
-def ending_trackers(trainer: SpeechTrainer) -> Iterator[None]:
+def ending_trackers(trainer: PolicyTrainer) -> Iterator[None]:
     """End the runs that MLflow and W&B begin in the block, or the next run would log into them.
 
     transformers leaves that to the end of the process. One that the user began stays open.

@@ -18,7 +18,7 @@ from training.runs.record import RunRecord
 CARD = "README.md"
 BASE_CARD = "README.base.md"
 _CREDIT = "Exported with speech-grpo"
-_SHOWN_KEYS = re.compile(r"seed|(grpo|sampling|trl|reward)\..*|data\.(zero_shot|text_frontend)")
+_SHOWN_KEYS = re.compile(r"seed|(grpo|sft|sampling|trl|reward)\..*|data\.(zero_shot|text_frontend)")
 _PRIVATE_KEYS = ("reward.prompts", "reward.url", "sampling.vllm_url", "trl.run_name", "trl.project")
 
 
@@ -67,14 +67,15 @@ def _training(source: Path) -> list[str]:
     rows = [
         f"| `{key}` | {value} |"
         for key, value in settings.items()
-        if _SHOWN_KEYS.fullmatch(key) and key not in _PRIVATE_KEYS
+        if _SHOWN_KEYS.fullmatch(key) and key not in _PRIVATE_KEYS and record.recipe.uses(key)
         if re.fullmatch(r"[\w+-]+|[\d.e+-]+", str(value))  # a word or a number, and so no path
     ]
+    method = "fine-tuned on recordings" if record.is_finetuning else "trained with GRPO"
     forks = ", ".join(str(fork.step) for fork in record.forks)
     since = f" It was forked after step {forks}, so these are the last settings." if forks else ""
     return [
         f"## Held-out texts\n\n{figures}\n",
-        f"## Recipe\n\nIt was trained with GRPO for {step} steps.{since}\n",
+        f"## Recipe\n\nIt was {method} for {step} steps.{since}\n",
         "| Key | Value |\n| --- | --- |",
         *rows,
         "",
@@ -85,7 +86,8 @@ def _step_of(source: Path, folder: RunFolder) -> int | None:
     if source == folder.path:
         return Origin.of(str(source)).step
     if source == folder.policy:
-        return folder.read_summary().get("steps")
+        summary = folder.read_summary()
+        return summary.get("chosen_step") or summary.get("steps")
     return next(
         (step for step in folder.kept_best_steps() if folder.best_policy(step) == source), 0
     )

@@ -15,9 +15,9 @@ from reward_server.errors import InputError
 from reward_server.files import Fingerprint, dotted, write_json
 from reward_server.scoring import changes_by_user
 from reward_server.settings import AUTO, Shortcuts
-from training.recipe.schema import SCORER_KEYS, Recipe, is_set_source
+from training.recipe.schema import SCORER_KEYS, FinetuneRecipe, Recipe, is_set_source
 from training.recipe.trl_settings import MAY_CHANGE
-from training.runs.folder import RUN_FOLDER_VERSION, RunFolder
+from training.runs.folder import FINETUNING_VERSION, RUN_FOLDER_VERSION, RunFolder
 from training.runs.migrations import (
     CarriedOver,
     may_be_decoded_otherwise,
@@ -45,10 +45,14 @@ _MAY_CHANGE_ON_RESUME = {
     "data.held_out",
     "data.format",
     "data.text_column",
+    "data.audio_column",
     "grpo.steps",
     "grpo.micro_batch",
     "grpo.checkpoint_every",
     "grpo.keep_checkpoints",
+    "sft.steps",
+    "sft.micro_batch",
+    "sft.checkpoint_every",
     "reward.url",
     "reward.mode",
     "reward.timeout",
@@ -101,7 +105,7 @@ class RunRecord:
     def read(cls, folder: RunFolder) -> RunRecord:
         try:
             stored = json.loads(folder.record.read_text("utf-8"))
-            if stored["format_version"] <= RUN_FOLDER_VERSION:
+            if stored["format_version"] <= FINETUNING_VERSION:
                 return cls._from_json(migrated_record(stored, folder))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{folder.record} is damaged. Give --output a new folder.") from error
@@ -110,8 +114,9 @@ class RunRecord:
     @classmethod
     def _from_json(cls, stored: dict[str, Any]) -> RunRecord:
         tuned, carried = stored.get("tuned_shortcuts"), stored["carried_over"]
+        kind = FinetuneRecipe if stored.get("command") == FinetuneRecipe.command else Recipe
         return cls(
-            Recipe(**stored["recipe"]),
+            kind(**stored["recipe"]),
             stored["texts"],
             Fingerprint.from_json(stored.get("reward_fingerprint")),
             Fingerprint.from_json(stored.get("inputs_fingerprint")),
@@ -124,14 +129,20 @@ class RunRecord:
             [Fork(**fork) for fork in stored.get("forks", ())],
         )
 
+    @property
+    def is_finetuning(self) -> bool:
+        return isinstance(self.recipe, FinetuneRecipe)
+
     def write(self, folder: RunFolder) -> None:
         versions = {}
         for package in _RECORDED_PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)
+        unused: Any = {"sft": True, "data": {"audio_column"}}
         stored = {
-            "format_version": RUN_FOLDER_VERSION,
-            "recipe": self.recipe.model_dump(),
+            "format_version": FINETUNING_VERSION if self.is_finetuning else RUN_FOLDER_VERSION,
+            "command": self.recipe.command,
+            "recipe": self.recipe.model_dump(exclude=None if self.is_finetuning else unused),
             "texts": self.texts,
             "reward_fingerprint": self.reward.to_json(),
             "inputs_fingerprint": self.inputs.to_json(),
@@ -148,7 +159,7 @@ class RunRecord:
 
     def is_repeated_by(self, recipe: Recipe, folder: RunFolder) -> bool:
         """Tell whether the recipe only asks again for a run that has finished."""
-        return folder.is_finished(recipe.grpo.steps) and not self._changed_keys(recipe)
+        return folder.is_finished(recipe.stepping.steps) and not self._changed_keys(recipe)
 
     def check_settings(self, recipe: Recipe, folder: RunFolder) -> None:
         """Raise if a key has changed, other than those that may or that `check_contents` judges."""
@@ -160,14 +171,15 @@ class RunRecord:
             is_tuning = key == "reward.shortcuts" and AUTO in (stored_value, value)
             if is_tuning or (key not in by_content and not was_ignored):
                 differences.append(f"{key} was {stored_value!r}")
-        if folder.step > recipe.grpo.steps:
+        if folder.step > recipe.stepping.steps:
             differences.append(f"it is already at step {folder.step}")
         _refuse(differences, folder)
 
     def check_texts(self, texts: str, folder: RunFolder) -> None:
         adopted = self.carried_over.texts if self.carried_over else None
         if texts != (adopted or self.texts):
-            _refuse(["the texts were different"], folder)
+            what = "recordings or their texts" if self.is_finetuning else "texts"
+            _refuse([f"the {what} were different"], folder)
 
     def check_contents(self, later: RunRecord, folder: RunFolder) -> None:
         """Raise if the user has changed the reward or an input, wherever its files now are."""
@@ -206,6 +218,7 @@ class RunRecord:
             (key, stored.get(key), given.get(key))
             for key in stored | given
             if key not in _MAY_CHANGE_ON_RESUME
+            and recipe.uses(key)
             and not is_set_source(key)
             and stored.get(key) != given.get(key)
         ]

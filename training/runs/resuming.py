@@ -80,7 +80,7 @@ def check_folder_state(folder: RunFolder, recipe: Recipe) -> None:
         )
     if folder.step > 0:
         stored.check_settings(recipe, folder)
-        if not folder.is_finished(recipe.grpo.steps):
+        if not folder.is_finished(recipe.stepping.steps):
             folder.check_checkpoint_is_whole(folder.step)
 
 
@@ -120,7 +120,7 @@ def start_run(record: RunRecord, folder: RunFolder) -> None:
         stored.check_contents(_with_local_fingerprints(record, stored), folder)
     else:
         _resume(stored, record, folder)
-    folder.roll_back(recipe.grpo.steps, recipe.grpo.keep_checkpoints)
+    folder.roll_back(recipe.stepping.steps, recipe.stepping.keep_checkpoints)
     separate_weights_files(folder)
 
 
@@ -135,7 +135,7 @@ def _start_afresh(record: RunRecord, folder: RunFolder) -> None:
     if recipe.reward.has_judge:
         check_is_no_copy(judge_settings(recipe), record.reward)
     record.write(folder)  # This comes first, since it marks the folder as a run's.
-    folder.roll_back(recipe.grpo.steps, recipe.grpo.keep_checkpoints)
+    folder.roll_back(recipe.stepping.steps, recipe.stepping.keep_checkpoints)
     folder.remove_policy(folder.initial_policy)
     policy.save(folder.initial_policy)
     inputs = _inputs_fingerprint(recipe, folder) | _policy_fingerprint(recipe)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import random
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -45,6 +45,7 @@ from training.runs.record import RunRecord
 from training.runs.reward_source import RewardSource, open_reward_source
 from training.runs.signals import Interrupted, signals_deferred
 from training.runs.view import shown_settings, with_history
+from training.update.policy_trainer import PolicyTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -88,39 +89,61 @@ def finish_run(recipe: Recipe, split: Split, folder: RunFolder) -> None:
                 trainer.reward.shortcuts = ALL_PROCESSES.in_main(
                     partial(_tuned_shortcuts, recipe, trainer, split.train, source, folder)
                 )
-        kept = recipe.grpo.keep_checkpoints
         if not folder.is_main:
-            _take_steps(trainer, CheckpointKeeper(trainer, folder, kept, reviewer=None), folder)
+            take_steps_unreviewed(trainer, record, folder)
             return
+        view = take_steps_with_reviews(
+            trainer,
+            record,
+            folder,
+            lambda board: HeldOutEvaluator(trainer, record, split, source, folder, board),
+        )
+    save_with_weights(folder.initial_policy, trainer.policy_weights(), folder.policy)
+    write_results(view, folder)
 
-        tensorboard = Board(folder.tensorboard, first_step=folder.step + 1 if folder.step else 0)
-        metrics = MetricsLogger(trainer, folder, tensorboard, recipe.rollouts_mib)
-        trainer.add_callback(metrics)
-        evaluator = HeldOutEvaluator(trainer, record, split, source, folder, tensorboard)
-        held_out = evaluator.results
 
-        def view(status: str) -> RunView:
-            step = trainer.state.global_step if trainer.step_rollouts else None
-            rows = trainer.step_rollouts
-            if step is None and (kept := folder.rollout_steps()):  # It has just been resumed.
-                step, rows = kept[-1], folder.read_rollouts(kept[-1])
-            name, settings = folder.path.resolve().name, shown_settings(record)
-            shown = RunView(
-                name, status, settings, metrics.rows, held_out, step, rows, evaluator.audio
-            )
-            return with_history(shown, folder, record)
+def take_steps_unreviewed(trainer: PolicyTrainer, record: RunRecord, folder: RunFolder) -> None:
+    """This is for every process but the main one."""
+    kept = record.recipe.stepping.keep_checkpoints
+    _take_steps(trainer, CheckpointKeeper(trainer, folder, kept, reviewer=None), folder)
 
-        def refresh_report() -> None:
-            status = f"has reached step {trainer.state.global_step} of {recipe.grpo.steps}"
-            write_run_report(folder.report, [replace(view(status), is_running=True)])
 
+def take_steps_with_reviews(
+    trainer: PolicyTrainer,
+    record: RunRecord,
+    folder: RunFolder,
+    evaluator_with: Callable[[Board], HeldOutEvaluator],
+) -> RunView:
+    """Train in the main process, which logs, evaluates and reports. Return the finished run."""
+    recipe, steps = record.recipe, trainer.args.max_steps
+    tensorboard = Board(folder.tensorboard, first_step=folder.step + 1 if folder.step else 0)
+    metrics = MetricsLogger(trainer, folder, tensorboard, recipe.rollouts_mib)
+    trainer.add_callback(metrics)
+    evaluator = evaluator_with(tensorboard)
+    held_out = evaluator.results
+
+    def view(status: str) -> RunView:
+        step = trainer.state.global_step if trainer.step_rollouts else None
+        rows = trainer.step_rollouts
+        if step is None and (kept := folder.rollout_steps()):  # It has just been resumed.
+            step, rows = kept[-1], folder.read_rollouts(kept[-1])
+        name, settings = folder.path.resolve().name, shown_settings(record)
+        shown = RunView(name, status, settings, metrics.rows, held_out, step, rows, evaluator.audio)
+        return with_history(shown, folder, record)
+
+    def refresh_report() -> None:
+        status = f"has reached step {trainer.state.global_step} of {steps}"
+        write_run_report(folder.report, [replace(view(status), is_running=True)])
+
+    watch = None
+    if not record.is_finetuning:  # A new language may well get worse before it gets better.
         first_step = max((fork.step for fork in record.forks if not fork.keeps_scores), default=0)
         watch = CollapseWatch(metrics.rows, held_out, recipe.grpo.texts_per_step, first_step)
-        fork_step = record.forks[-1].step if record.forks else None
-        reviewer = CheckpointReviewer(trainer, folder, evaluator, watch, refresh_report, fork_step)
-        _take_steps(trainer, CheckpointKeeper(trainer, folder, kept, reviewer), folder)
-    save_with_weights(folder.initial_policy, trainer.policy_weights(), folder.policy)
-    _write_results(view(f"finished its {recipe.grpo.steps} steps"), folder)
+    fork_step = record.forks[-1].step if record.forks else None
+    reviewer = CheckpointReviewer(trainer, folder, evaluator, watch, refresh_report, fork_step)
+    kept = recipe.stepping.keep_checkpoints
+    _take_steps(trainer, CheckpointKeeper(trainer, folder, kept, reviewer), folder)
+    return view(f"finished its {steps} steps")
 
 
 def _tuned_shortcuts(
@@ -148,7 +171,7 @@ def _tuned_shortcuts(
     return tuning.choice
 
 
-def _take_steps(trainer: SpeechTrainer, keeper: CheckpointKeeper, folder: RunFolder) -> None:
+def _take_steps(trainer: PolicyTrainer, keeper: CheckpointKeeper, folder: RunFolder) -> None:
     """Train to the last step. On a signal or a failure, save the steps that are done, and raise."""
     trainer.add_callback(keeper)
     checkpoint = None
@@ -186,11 +209,11 @@ def _take_steps(trainer: SpeechTrainer, keeper: CheckpointKeeper, folder: RunFol
             trainer.writer.wait()
 
 
-def _write_results(view: RunView, folder: RunFolder) -> None:
-    """Compare the last checkpoint with the start, in the plot, the report and the summary."""
+def write_results(view: RunView, folder: RunFolder) -> None:
+    """Compare the final policy with the start, in the plot, the report and the summary."""
     last_step = folder.step
     with atomic_path(folder.final_scores) as draft:
-        shutil.copyfile(folder.score_file(last_step), draft)
+        shutil.copyfile(folder.score_file(view.chosen_step or last_step), draft)
     write_plot(folder.plot, view)
     write_run_report(folder.report, [view])
 
@@ -208,4 +231,8 @@ def _write_results(view: RunView, folder: RunFolder) -> None:
         **comparison.breakdown_summary(),
         "verdict": comparison.verdict,
     }
+    if view.chosen_step:
+        checkpoints = [each._asdict() for each in view.heard_checkpoints]
+        summary |= {"chosen_step": view.chosen_step, "checkpoints": checkpoints}
+        summary["recordings"] = view.screening
     folder.write_summary(summary)  # This comes last, since it marks the run as finished.

@@ -24,9 +24,10 @@ from training.runs.record import RunRecord
 
 def stored_recipe(folder: RunFolder, changes: Mapping[str, Any]) -> Recipe:
     """Return the recipe that the run was last started with, and then changed."""
-    settings = settings_from_here(RunRecord.read(folder))
+    record = RunRecord.read(folder)
+    settings = settings_from_here(record)
     check_was_named({key: value for key, value in settings.items() if key not in changes}, folder)
-    return changed_recipe(settings, changes, f"The recipe of {folder.path}")
+    return changed_recipe(settings, changes, f"The recipe of {folder.path}", type(record.recipe))
 
 
 def check_was_named(settings: Mapping[str, Any], folder: RunFolder) -> None:

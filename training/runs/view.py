@@ -12,7 +12,7 @@ from typing import Any
 
 from reward_server.audio import Audio
 from reward_server.errors import InputError, SpeechGrpoError
-from reward_server.files import RUN_FOLDER, Fingerprint, dotted, written_rows
+from reward_server.files import RUN_FOLDER, Fingerprint, dotted, read_json, written_rows
 from reward_server.records import Rollout
 from reward_server.scoring import Scorer
 from reward_server.settings import SHORTCUT_NAMES, Settings, Shortcuts, family_file
@@ -24,6 +24,7 @@ from training.report.runs import RunView, failing_texts
 from training.runs.folder import RunFolder
 from training.runs.migrations import held_out_utterances
 from training.runs.record import RunRecord
+from training.supervised.by_ear import ResultsByEar
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class RunAudio:
             row["text"],
             row["tokens"],
             group=row.get("group"),
-            voice=row["voice"],
+            voice=None if family_file(self._record.recipe.model) else row["voice"],
             prompt_audio=prompt,
             shortcuts=Shortcuts(),
         )
@@ -86,7 +87,8 @@ class RunAudio:
         decoding = theirs.only(_DECODING_SETTINGS).parts
         settings = replace(settings, backend="fp32", reward="default", shortcuts=None, **decoding)
         scorer = Scorer.from_settings(settings)
-        parts = ("voices", "decoder")
+        # A family file's codec takes no voice, and a fine-tuning adds to their names.
+        parts = ("decoder",) if family_file(settings.model) else ("voices", "decoder")
         if differences := scorer.fingerprint(parts).only(parts).differences(theirs, "there"):
             raise SpeechGrpoError(
                 f"This decoder or these voices are not the run's ({differences})."
@@ -111,7 +113,7 @@ def read_run(path: Path, name: str, step: int | None = None) -> RunView:
         rollouts = [] if shown_step is None else folder.read_rollouts(shown_step)
     except (OSError, EOFError, ValueError) as error:
         raise InputError(f"Cannot read the metrics or rollouts of {path}: {error}.") from error
-    steps = record.recipe.grpo.steps
+    steps = record.recipe.stepping.steps
     if folder.is_finished(steps):
         status = f"finished its {steps} steps"
     else:
@@ -125,11 +127,16 @@ def read_run(path: Path, name: str, step: int | None = None) -> RunView:
 
 
 def with_history(view: RunView, folder: RunFolder, record: RunRecord) -> RunView:
-    """Add the run's forks, and the texts that fail throughout its latest rollouts."""
+    """Add the run's forks and the texts that keep failing, or what a fine-tuning has chosen."""
     rows = []
     for step in folder.rollout_steps()[-RECENT_STEPS:]:
         with suppress(FileNotFoundError):  # A running run thins them out.
             rows += folder.read_rollouts(step)
+    if record.is_finetuning:
+        chosen = folder.read_summary().get("chosen_step")
+        screening = read_json(folder.screening) if folder.screening.is_file() else None
+        chosen = chosen or view.held_out.best_step(view.held_out.steps)
+        return replace(view, chosen_step=chosen, screening=screening)
     joins = [(fork.step, fork.describe()) for fork in record.forks]
     return replace(view, joins=joins, failing_texts=failing_texts(rows))
 
@@ -137,13 +144,15 @@ def with_history(view: RunView, folder: RunFolder, record: RunRecord) -> RunView
 def shown_settings(record: RunRecord) -> dict[str, Any]:
     """Return the settings of the run's recipe and of its reward, by their dotted keys."""
     reward = record.reward.parts.get("reward file", {})
-    settings = dotted(record.recipe.model_dump())
+    keys = dotted(record.recipe.model_dump()).items()
+    settings = {key: value for key, value in keys if record.recipe.uses(key)}
     return settings | {f"reward file: {key}": value for key, value in reward.items()}
 
 
 def read_held_out(folder: RunFolder, record: RunRecord, audio: RunAudio) -> HeldOutResults:
     steps = folder.scored_steps()
-    return HeldOutResults({step: open_checkpoint(folder, step, record, audio) for step in steps})
+    kind = ResultsByEar if record.is_finetuning else HeldOutResults
+    return kind({step: open_checkpoint(folder, step, record, audio) for step in steps})
 
 
 def open_checkpoint(folder: RunFolder, step: int, record: RunRecord, audio: RunAudio) -> Evaluation:

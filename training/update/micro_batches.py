@@ -53,12 +53,14 @@ class MicroBatches:
         rollouts: int | None,
         memory: PassMemory,
         is_packed: bool = True,
+        advice: str = "grpo.lora_rank=16, a lower sampling.max_tokens, or rewards on another GPU",
     ) -> None:
         self._model = model
         self._accelerator = accelerator
         self._given_rollouts = rollouts
         self._memory = memory
         self._is_packed = is_packed
+        self._advice = advice  # for when not even one row fits
         self._max_tokens: float = math.inf  # lowered by running out of memory
 
     def rollouts_per_pass(self, tokens_each: int) -> int:
@@ -117,7 +119,7 @@ class MicroBatches:
         if self._most_of_all_processes(rollouts) == 1:
             raise SpeechGrpoError(
                 f"The GPU has no room to train on even one rollout of {tokens} tokens. Try "
-                "grpo.lora_rank=16, a lower sampling.max_tokens, or rewards on another GPU."
+                f"{self._advice}."
             )
         self._max_tokens = min(self._max_tokens, tokens) // 2
         logger.warning("Out of memory at %d tokens in a pass. Going on with half as many.", tokens)

@@ -37,7 +37,7 @@ class OneGpuArguments(TrainingArguments):
 
 def shared_arguments(recipe: Recipe, output_dir: Path, run_name: str | None) -> dict[str, Any]:
     """Translate what a recipe says to any trainer of transformers."""
-    stepping = recipe.grpo
+    stepping = recipe.stepping
     on_gpu = recipe.device != "cpu" and torch.cuda.is_available()
     autocast_type = half_type(torch.device("cuda")) if on_gpu else None  # over fp32 weights
     is_constant = stepping.schedule == "constant"

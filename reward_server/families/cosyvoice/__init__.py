@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
 
     from reward_server.families.decoder import Decoder
-    from reward_server.families.prompt import PromptEncoder
+    from reward_server.families.prompt import BatchEncoder, PromptEncoder
     from reward_server.families.stages import Stage
 
 START = "<|sos|>"  # opens a CosyVoice prompt
@@ -76,6 +76,11 @@ class CosyVoiceFamily(Family):
         from reward_server.families.cosyvoice.prompt_encoder import CosyVoiceEncoder
 
         return CosyVoiceEncoder(folder, device)
+
+    def random_tokenizer(self, device: torch.device) -> BatchEncoder:
+        from reward_server.families.cosyvoice.speech_tokenizer import RELEASED, SpeechTokenizer
+
+        return SpeechTokenizer(*RELEASED[self.name]).to(device)
 
     def identity(self, folder: Path) -> str:
         from reward_server.families.cosyvoice.config import identity

@@ -23,19 +23,28 @@ from reward_server.families.cosyvoice.config import (
     DitFlowConfig,
     read_config,
 )
-from reward_server.families.prompt import Prompt, fingerprint_of, long_enough
+from reward_server.families.cosyvoice.speech_tokenizer import TOKENIZER_MEL_BINS, SpeechTokenizer
+from reward_server.families.prompt import (
+    MAX_DIFFERING_TOKENS,
+    Prompt,
+    fingerprint_of,
+    long_enough,
+    probe_clips,
+    share_that_differs,
+)
 from reward_server.files.checkpoints import required
 
 logger = logging.getLogger(__name__)
 
 _MAX_RELATIVE_ERROR = 1e-2
-_SMALL_NETWORK_BYTES = 1 << 20  # such as mini's, which is quick enough on a CPU
+_SMALL_NETWORK_BYTES = 2 << 20  # such as mini's, which is quick enough on a CPU
 
 
 class CosyVoiceEncoder:
     """The `PromptEncoder` of CosyVoice2 and CosyVoice3.
 
-    It encodes a prompt on the CPU whatever the device, since that is done once and then cached.
+    Its networks run on the device where they give what their files give. A prompt's speaker and
+    mel are computed on the CPU, since that is done once and then cached.
     """
 
     def __init__(self, folder: Path, device: torch.device | None = None) -> None:
@@ -58,7 +67,36 @@ class CosyVoiceEncoder:
         return _load_onnx(self._campplus_path)
 
     def tokens(self, speech: Tensor) -> Tensor:
-        log_mel = whisper_log_mel(speech, 128)[None].numpy()
+        if self._device.type == "cpu":  # There, one clip is not worth a second copy of the network.
+            return self._files_tokens(speech)
+        return self.tokens_of([speech])[0]
+
+    def tokens_of(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        if self._batched_tokenizer is None:
+            return list(map(self._files_tokens, clips))
+        return self._batched_tokenizer.tokens_of(clips)
+
+    @cached_property
+    def _batched_tokenizer(self) -> SpeechTokenizer | None:
+        """The file's weights on the device, if a batch of speech then gets the file's tokens."""
+        _ = self._tokenizer  # This raises if the file is damaged.
+        try:
+            network = SpeechTokenizer.from_onnx(self._tokenizer_path).to(self._device)
+        except LookupError as mismatch:
+            reason = str(mismatch)
+        else:
+            clips = probe_clips()
+            share = share_that_differs(
+                network.tokens_of(clips), list(map(self._files_tokens, clips))
+            )
+            if share <= MAX_DIFFERING_TOKENS:
+                return network
+            reason = f"ours differs from it in {share:.0%} of the tokens"
+        _note_slow_network(self._tokenizer_path, "speech tokenizer", reason)
+        return None
+
+    def _files_tokens(self, speech: Tensor) -> Tensor:
+        log_mel = whisper_log_mel(speech, TOKENIZER_MEL_BINS)[None].numpy()
         lengths = np.array([log_mel.shape[2]], dtype=np.int32)
         return _run_onnx(self._tokenizer, log_mel, lengths).long()
 
@@ -89,12 +127,7 @@ class CosyVoiceEncoder:
             reason = f"ours differs from it by {error:.1e}"
         except LookupError as mismatch:
             reason = str(mismatch)
-        is_large = self._campplus_path.stat().st_size > _SMALL_NETWORK_BYTES
-        logger.log(
-            logging.WARNING if is_large else logging.DEBUG,
-            "%s takes one clip at a time, on the CPU. It is not the usual CAM++: %s.",
-            *(self._campplus_path, reason),
-        )
+        _note_slow_network(self._campplus_path, "CAM++", reason)
         return None
 
     def __call__(self, audio: Audio) -> Prompt:
@@ -103,6 +136,14 @@ class CosyVoiceEncoder:
         mel = prompt_mel(torch.from_numpy(audio.at(SAMPLE_RATE)), self._config.mel_max_hz)
         count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
         return Prompt(tokens[:count], mel[: FRAMES_PER_TOKEN * count], self.speaker(speech))
+
+
+def _note_slow_network(path: Path, usual: str, reason: str) -> None:
+    logger.log(
+        logging.WARNING if path.stat().st_size > _SMALL_NETWORK_BYTES else logging.DEBUG,
+        "%s takes one clip at a time, on the CPU. It is not the usual %s: %s.",
+        *(path, usual, reason),
+    )
 
 
 def _load_onnx(path: Path) -> onnxruntime.InferenceSession:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -15,8 +16,15 @@ from reward_server.errors import InputError
 from reward_server.families.decoder import check_codes
 from reward_server.families.from_file.codec_source import CodecSource
 from reward_server.families.from_file.tokens import FrameVocabulary
-from reward_server.families.prompt import Prompt
+from reward_server.families.prompt import (
+    MAX_DIFFERING_TOKENS,
+    Prompt,
+    probe_clips,
+    share_that_differs,
+)
 from reward_server.files.digests import value_digest
+
+logger = logging.getLogger(__name__)
 
 _NO_SPEAKER_NETWORK = "A family file's codec has no speaker network."
 
@@ -40,14 +48,41 @@ class CodecEncoder:
         return Prompt(self.tokens(speech), torch.zeros(0), self.speaker(speech))
 
     def tokens(self, speech: Tensor) -> Tensor:
-        codec, vocabulary = self._codec, self._vocabulary
+        return self._encode([speech])[0]
+
+    def tokens_of(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        if self._takes_batches:
+            return self._encode(clips)
+        return list(map(self.tokens, clips))
+
+    @cached_property
+    def _takes_batches(self) -> bool:
+        """A codec that pads a batch may give a clip other codes than it gives it alone."""
+        clips = probe_clips()
+        try:
+            share = share_that_differs(self._encode(clips), list(map(self.tokens, clips)))
+        except InputError:  # If it fails on single clips too, they will say so.
+            share = 1
+        if share > MAX_DIFFERING_TOKENS:
+            logger.info("%s takes one clip at a time, since a batch differs.", self._source.title)
+        return share <= MAX_DIFFERING_TOKENS
+
+    def _encode(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        codec = self._codec
         try:
             with self._source.running(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-                (result,) = codec.encode([speech.to(self._device, copy=True)])
-            codes = torch.as_tensor(result).cpu()
+                results = codec.encode([clip.to(self._device, copy=True) for clip in clips])
+            pairs = [
+                (torch.as_tensor(codes).cpu(), clip)
+                for codes, clip in zip(results, clips, strict=True)
+            ]
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
             raise InputError(f"{self._source.title} could not encode a clip: {problem}") from error
+        return [self._checked(*pair) for pair in pairs]
+
+    def _checked(self, codes: Tensor, speech: Tensor) -> Tensor:
+        vocabulary = self._vocabulary
         count = vocabulary.codes_a_place
         check_codes(codes, count, f"{self._source.title} gave a clip's codes. Their list")
         seconds, expected = len(codes) / self._source.tokens_a_second, len(speech) / SPEECH_RATE

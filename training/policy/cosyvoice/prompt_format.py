@@ -30,7 +30,7 @@ class CosyVoice2Format(PromptFormat):
     head_rows = 6564
     system_prompt = ""
     longest_sentence = 200
-    can_finetune = True
+    can_finetune = can_interleave = True
 
     def _writable_and_ends(self, added_ids: dict[str, int]) -> tuple[list[int], list[int]]:
         head_ids = list(range(self.first_speech_id, self.first_speech_id + self.head_rows))
