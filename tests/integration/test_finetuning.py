@@ -110,6 +110,7 @@ def test_the_policy_and_the_export_are_the_checkpoint_that_sounds_best(run):
     kept = run.folder / f"checkpoints/best-{best['step']}/model.safetensors"
     assert (run.policy / "model.safetensors").read_bytes() == kept.read_bytes()
     assert f"{best['step']} <b>chosen</b>" in run.report.read_text()
+    assert "recordings themselves have an error of" in run.summary["verdict"]
     card = (run.folder / "export/README.md").read_text()
     assert f"fine-tuned on recordings for {best['step']} steps" in card
 

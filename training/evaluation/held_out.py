@@ -34,6 +34,11 @@ class HeldOutResults:
         return JUDGE_REWARD if is_judged else "reward"
 
     @property
+    def caveat(self) -> str:
+        """What a reader of the verdict should know."""
+        return ""
+
+    @property
     def steps(self) -> list[int]:
         """Those that count: scored by step 0's rules, and on enough of the texts that it has."""
         if 0 not in self.evaluations:

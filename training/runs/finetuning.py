@@ -38,7 +38,7 @@ from training.runs.record import RunRecord
 from training.runs.recordings import listener_settings, own_voice
 from training.runs.reward_source import RewardSource, open_reward_source
 from training.runs.run import take_steps_unreviewed, take_steps_with_reviews, write_results
-from training.supervised.by_ear import LOSS, RECORDING_ERROR_RATE, ResultsByEar
+from training.supervised.by_ear import LOSS, RECORDING_ERROR_RATE, SPEAKER_ERROR_RATE, ResultsByEar
 from training.supervised.examining import as_rollout, read_clip
 from training.supervised.rows import RowTable
 from training.supervised.trainer import SupervisedTrainer, supervised_arguments
@@ -113,8 +113,7 @@ class RecordingsEvaluator(HeldOutEvaluator):
         clips = list(map(read_clip, recordings))
         settings = listener_settings(record, as_judge=True)
         with LoadedJudge(settings) as judge:
-            scores = judge.score(list(map(as_rollout, recordings, clips)))
-        self._heard = [score.transcript for score in scores]
+            self._heard = judge.score(list(map(as_rollout, recordings, clips)))
         self._comparer = Scorer.from_settings(settings)  # of transcripts, so it loads no model
         assert source.scorer is not None
         self._scorer = source.scorer
@@ -149,8 +148,10 @@ class RecordingsEvaluator(HeldOutEvaluator):
         number = int(row["id"])
         if number >= len(self._heard) or not is_counted(row):
             return row
-        heard = self._heard[number] or ""
-        pair = Rollout(heard, transcript=row["transcript"] or "", language=row["language"])
+        own = self._heard[number]
+        pair = Rollout(
+            own.transcript or "", transcript=row["transcript"] or "", language=row["language"]
+        )
         (score,) = self._comparer.score([pair])
         error_rate = row[HEADLINE] if score.error_rate is None else score.error_rate
         similarity = None
@@ -158,7 +159,7 @@ class RecordingsEvaluator(HeldOutEvaluator):
             (vector,) = self._vectors_of([speech])
             similarity = float(torch.cosine_similarity(vector, self._vectors[number], dim=0))
         figures = {RECORDING_ERROR_RATE: error_rate, "similarity": similarity}
-        return row | figures | {LOSS: self._losses[number]}
+        return row | figures | {LOSS: self._losses[number], SPEAKER_ERROR_RATE: own.error_rate}
 
 
 def _spoken_texts(recordings: list[Example], recipe: Recipe, folder: RunFolder) -> Split:

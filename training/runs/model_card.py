@@ -62,7 +62,7 @@ def _training(source: Path) -> list[str]:
     if {0, step} <= set(results.steps):
         comparison = results.comparison(step, policy_name(step))
         verdict = re.sub(r"\S*/", "", comparison.verdict)  # It may name a judge by its path.
-        figures = f"{verdict}\n\nSampler: {record.sampler}."
+        figures = f"{verdict} {results.caveat}".rstrip() + f"\n\nSampler: {record.sampler}."
     settings = dotted(record.recipe.model_dump(exclude_none=True))
     rows = [
         f"| `{key}` | {value} |"

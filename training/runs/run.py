@@ -229,7 +229,7 @@ def write_results(view: RunView, folder: RunFolder) -> None:
         "harms": comparison.harms,
         "differences": comparison.summary()["differences"],
         **comparison.breakdown_summary(),
-        "verdict": comparison.verdict,
+        "verdict": f"{comparison.verdict} {view.held_out.caveat}".rstrip(),
     }
     if view.chosen_step:
         checkpoints = [each._asdict() for each in view.heard_checkpoints]

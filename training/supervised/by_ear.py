@@ -11,6 +11,7 @@ from training.evaluation.held_out import HEADLINE, HeldOutResults
 # The figures that the row of a held-out recording has, besides those of any evaluation.
 LOSS = "loss"
 RECORDING_ERROR_RATE = "recording_error_rate"  # against what the judge heard in the recording
+SPEAKER_ERROR_RATE = "speaker_error_rate"  # of the recording itself, against its text
 
 
 class HeardCheckpoint(NamedTuple):
@@ -43,6 +44,17 @@ class HeardCheckpoint(NamedTuple):
 
 class ResultsByEar(HeldOutResults):
     """The evaluations of a fine-tuning."""
+
+    @property
+    def caveat(self) -> str:
+        rows = self.evaluations[0].rows() if self.steps else ()
+        own = _mean(rate for row in rows if (rate := row.get(SPEAKER_ERROR_RATE)) is not None)
+        if own is None:
+            return ""
+        return (
+            "The verdict is against the texts, so it counts any reading or accent of the speaker's "
+            f"own as an error. The held-out recordings themselves have an error of {own:.2%}."
+        )
 
     def checkpoints(self) -> list[HeardCheckpoint]:
         return [self.heard(step) for step in self.steps]
