@@ -25,7 +25,13 @@ FAMILIES: dict[str, Family] = {
     family.name: family for family in (COSYVOICE2, COSYVOICE3, SPARK, QWEN3_TTS)
 }
 
-FAMILY_NAMES = (*FAMILIES, *PACKAGED_FAMILIES)
+_RELEASED = {
+    name: family
+    for family in FAMILIES.values()
+    for name, location in family.models.items()
+    if not isinstance(location, Path)
+}
+FAMILY_NAMES = (*_RELEASED, *PACKAGED_FAMILIES)
 _MODELS = Catalog(
     {name: location for family in FAMILIES.values() for name, location in family.models.items()}
 )
@@ -37,8 +43,8 @@ FAMILY_FILE_ADVICE = (
 
 
 def model_family(model: str, hub: str = "auto") -> Family:
-    if model in FAMILIES:
-        return FAMILIES[model]
+    if model in _RELEASED:
+        return _RELEASED[model]
     if path := family_file(model):
         with explain_missing("scorer"):
             from reward_server.families.from_file.family import read_family

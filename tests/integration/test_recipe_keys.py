@@ -99,6 +99,7 @@ TESTED_APART += ["data.mix", "data.weight", "data.held_out_sets"]  # in test_col
 # These are in test_learning.py.
 TESTED_APART += ["grpo.credit", "grpo.combine", "trl.report_to", "trl.run_name"]
 TESTED_APART += ["trl." + change.partition("=")[0] for change, *_ in TRL_CHANGES]
+TESTED_APART += ["grpo.codebooks", "data.layout"]  # in test_qwen3_tts.py
 TESTED_APART += ["reward.judge"]  # in test_judge.py
 TESTED_APART += ["grpo.keep_checkpoints"]  # in test_forks.py
 FINETUNING = [key for key in KEYS if not Recipe.uses(key)]  # in test_finetuning.py

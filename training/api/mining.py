@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from reward_server.corpora import Corpus, ReadOptions, source_path
 from reward_server.errors import InputError
+from reward_server.families import model_family
 from reward_server.files import (
     MINED_TEXTS,
     PREFERENCE_PAIRS,
@@ -115,6 +116,8 @@ def _text_groups(request: GroupRequest, kind: OutputKind) -> TextGroups:
     settings = replace(request.settings, model=origin.base)
     check_scorer_inputs(settings)
     settings.prompt_source()
+    if kind is PREFERENCE_PAIRS and model_family(settings.model, settings.hub).vocabulary.codebooks:
+        raise InputError(f"Pairs are text, in which the frames of {model} cannot be written.")
     policy = [] if origin.form == "released" else [origin.path]
     inputs = itertools.chain([source_path(request.source)], policy, scorer_inputs(settings))
     check_output(request.output, kind, inputs)

@@ -153,16 +153,20 @@ def _run_speech(args: argparse.Namespace, settings: Settings) -> None:
 
 def _print_speech(report: dict[str, Any]) -> None:
     seconds = report["generate"]
-    transformers_seconds = report["transformers_generate"]
+    if baseline := report.get("transformers_generate"):
+        speed = (
+            f", against {baseline:.2f} s with transformers: {baseline / seconds:.1f} times as fast"
+        )
+        trainer = f"; the trainer's own differ by {report['trainer_log_prob_error']:.4f} on average"
+    else:
+        speed = f". As requests, they make {report['audio_a_second']:.0f} s of audio a second"
+        trainer = ""
     first_audio_ms = [1000 * delay for delay in report["first_audio"].values()]
     print(
         f"On {report['device']}, torch {report['torch']}:\n"
-        f"{report['rollouts']} rollouts of {report['tokens']} tokens take {seconds:.2f} s, "
-        f"against {transformers_seconds:.2f} s with transformers: "
-        f"{transformers_seconds / seconds:.1f} times as fast.\n"
+        f"{report['rollouts']} rollouts of {report['tokens']} tokens take {seconds:.2f} s{speed}.\n"
         f"Log-probabilities differ from fp32's by {report['log_prob_error']:.4f} on average and "
-        f"{report['largest_log_prob_error']:.4f} at most; the trainer's own differ by "
-        f"{report['trainer_log_prob_error']:.4f} on average.\n"
+        f"{report['largest_log_prob_error']:.4f} at most{trainer}.\n"
         f"The first audio leaves after {min(first_audio_ms):.0f} to {max(first_audio_ms):.0f} ms, "
         "by the prompt's length."
     )

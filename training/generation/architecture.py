@@ -10,7 +10,7 @@ from torch import Tensor
 
 from reward_server.runtime import half_type
 
-_MODEL_TYPES = ("llama", "qwen2", "qwen3", "speech_qwen2")
+_MODEL_TYPES = ("llama", "qwen2", "qwen3", "speech_qwen2", "speech_qwen3")
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # The others change with a sequence's length.
 _KERNEL_HEAD_WIDTHS = (16, 32, 64, 128)
 

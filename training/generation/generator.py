@@ -77,7 +77,7 @@ class _SequenceState:
     seat: int  # from 1, since a graph's spare rows have 0
     first_slot: int
     slots: int
-    uniform: np.ndarray  # [max_tokens, 2]: the random numbers for every draw
+    uniform: np.ndarray  # [max_tokens, draws a step]: the random numbers
     recent: deque[int]  # its last draws, as columns of the logits
 
 
@@ -95,6 +95,8 @@ class TokenGenerator:
     Call `run` for a fixed set of sequences, or `add` and `step` when they arrive over time. A
     sequence waits until the cache has room for its prompt and all of its `max_tokens`.
     """
+
+    _draws_a_step = 2
 
     def __init__(
         self,
@@ -244,7 +246,8 @@ class TokenGenerator:
             if first_slot + slots > self._cache_tokens:
                 break
             generation = self._waiting.popleft()
-            uniform = np.random.default_rng(generation.seed).random((generation.max_tokens, 2))
+            shape = generation.max_tokens, self._draws_a_step
+            uniform = np.random.default_rng(generation.seed).random(shape)
             window = self._sampling.repetition_window
             recent = deque([-1] * window, maxlen=window)  # -1 is no column
             seat = next(free_seats)
@@ -316,14 +319,20 @@ class TokenGenerator:
             generation.failed = own_columns[last] == FAILED_DRAW
             generation.extend(own_ids[: last if generation.failed else last + 1])
             self._running[generation].recent.extend(own_columns)
-            is_full = len(generation.ids) >= generation.max_tokens
-            if generation.failed or is_full or generation.ids[-1] in self._end_ids:
-                generation.done = True
-                del self._running[generation]
+            self._end_if_over(generation)
+
+    def _end_if_over(self, generation: Generation) -> None:
+        is_full = len(generation.ids) >= generation.max_tokens
+        if generation.failed or is_full or generation.ids[-1] in self._end_ids:
+            generation.done = True
+            del self._running[generation]
+
+    @property
+    def _table_columns(self) -> int:
+        return _RECENT + self._sampling.repetition_window
 
     def _use(self, sampling: Sampling) -> None:
         self._sampling = sampling
-        self._table_columns = _RECENT + sampling.repetition_window
         self._has_been_fed: Tensor | None = None  # by seat and column
         if sampling.repetition_penalty != 1:
             shape = MAX_RUNNING_SEQUENCES + 1, len(self._id_by_column) + 1

@@ -12,6 +12,7 @@ import torch
 from reward_server.records import Rollout
 from reward_server.rewards import SECONDS_PER_NOISE, GuardsConfig
 from reward_server.text import TAG
+from training.generation.frames import generator_class
 from training.generation.generator import Generation, TokenGenerator
 from training.policy.policy import Policy
 from training.policy.prompt_format import PromptFormat
@@ -40,7 +41,8 @@ class PolicySampler:
     def of(
         cls, policy: Policy, sampling: Sampling, device: torch.device, *, half: bool
     ) -> PolicySampler:
-        generator = TokenGenerator(policy.model, policy.prompt_format, sampling, device, half=half)
+        kind = generator_class(policy.model)
+        generator = kind(policy.model, policy.prompt_format, sampling, device, half=half)
         return cls(generator, policy.prompt_format)
 
     def served_with(self, sampling: Sampling) -> PolicySampler:

@@ -34,6 +34,7 @@ from training.grpo.rollouts import (
     speech,
     term_function,
 )
+from training.policy.frames import writes_frames
 from training.policy.tasks import Task, TaskMaker
 from training.recipe.schema import Recipe, process_count
 from training.update.policy_trainer import (
@@ -108,6 +109,7 @@ class SpeechTrainer(PolicyTrainer, PackedUpdateTrainer):
     _sampling_ended: float
     _drawn_rollouts: list[dict[str, Any]]  # in this step so far, of which DAPO may discard some
     _chosen: list[ScoredRollout]  # those that the step trains on
+    _completion_ids: Sequence[list[int]]  # theirs, as the update takes them
     _batch_metrics: dict[str, float | None]
 
     def __init__(
@@ -151,6 +153,8 @@ class SpeechTrainer(PolicyTrainer, PackedUpdateTrainer):
         other_engine = recipe.sampling.vllm or recipe.sampling.transformers
         may_be_half = bool(recipe.grpo.lora_rank) and not other_engine
         model = read_model(initial_policy, may_be_half=may_be_half)
+        if writes_frames(model):
+            model.predictor.requires_grad_(recipe.grpo.codebooks == "all")
         super().__init__(
             by_token=recipe.grpo.credit == "syllable",
             legal=None if other_engine else prompt_format.legal,
@@ -252,8 +256,9 @@ class SpeechTrainer(PolicyTrainer, PackedUpdateTrainer):
 
     def _generate_single_turn(self, *_: Any) -> Any:
         """Hand over what has been drawn already, by columns."""
-        columns = zip(*(each.completion for each in self._chosen), strict=True)
-        return [None if column[0] is None else list(column) for column in columns]
+        _, *columns = zip(*(each.completion for each in self._chosen), strict=True)
+        others = [None if column[0] is None else list(column) for column in columns]
+        return [list(self._completion_ids), *others]
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         grpo = self._recipe.grpo
@@ -265,7 +270,14 @@ class SpeechTrainer(PolicyTrainer, PackedUpdateTrainer):
             self._chosen = self._replace_flat_groups(self._chosen)
         self._drawn_rollouts = gather_object(self._drawn_rollouts)
 
-        rows: Any = [{"prompt": each.task["prompt"], "score": each.score} for each in self._chosen]
+        prompts: Sequence[list[int]] = [each.task["prompt"] for each in self._chosen]
+        self._completion_ids = [each.completion.ids for each in self._chosen]
+        if self._forward is not None:
+            stop = self.prompt_format.tokenizer.eos_token_id
+            numbered = self._forward.numbered(prompts, self._completion_ids, stop)
+            prompts, self._completion_ids = numbered
+        pairs = zip(prompts, self._chosen, strict=True)
+        rows: Any = [{"prompt": prompt, "score": each.score} for prompt, each in pairs]
         batch: Any = super()._generate_and_score_completions(rows)
         # Adam would make a whole step out of the rounding errors in a flat group's advantages.
         is_flat = flat_groups_of(self._chosen, grpo.rollouts_per_text).to(self.args.device)

@@ -24,13 +24,14 @@ from training.policy.policy import (
     stored_tensors,
 )
 from training.policy.prompt_format import PromptFormat
+from training.policy.qwen3_tts.policy import TalkerPolicy
 from training.policy.spark import SparkPolicy
 
 logger = logging.getLogger(__name__)
 
 _POLICY_CLASSES: dict[str, type[Policy]] = {
     each.format_class.family.name: each
-    for each in (CosyVoice2Policy, CosyVoice3Policy, SparkPolicy)
+    for each in (CosyVoice2Policy, CosyVoice3Policy, SparkPolicy, TalkerPolicy)
 }
 # What a policy loads from a Hugging Face folder.
 _HUGGING_FACE_FILES = (
@@ -53,7 +54,7 @@ def policy_class(model: str, hub: str = "auto") -> type[Policy]:
         return file_policy_class(family)
     if family.name not in _POLICY_CLASSES:
         raise InputError(f"The tokens of {family.title} can be scored, but its policy cannot run.")
-    return _POLICY_CLASSES[family.name]
+    return _POLICY_CLASSES[family.name].for_family(family)
 
 
 def read_policy(source: str, hub: str = "auto", base: str | None = None) -> Policy:
@@ -109,6 +110,9 @@ def read_prompt_format(folder: Path) -> PromptFormat:
     if family_file(str(folder)):
         return policy_class(str(folder)).format_class.read(folder)
     model_type = _read_config(folder).get("model_type")
+    for each in _POLICY_CLASSES.values():
+        if model_type and each.model_type == model_type:
+            return each.format_class.read(folder)
     if model_type not in ("qwen2", SpeechQwen2Config.model_type):
         raise InputError(f"{folder} holds a {model_type} of no known family. {FAMILY_FILE_ADVICE}")
     return prompt_format_of(PromptFormat.read_tokenizer(folder))
@@ -116,7 +120,7 @@ def read_prompt_format(folder: Path) -> PromptFormat:
 
 def prompt_format_of(tokenizer: Any) -> PromptFormat:
     """Tell a policy's family from the tokens that were added to its tokenizer."""
-    format_classes = [each.format_class for each in _POLICY_CLASSES.values()]
+    format_classes = [each.format_class for each in _POLICY_CLASSES.values() if not each.model_type]
     for format_class in format_classes:
         if format_class.fits(tokenizer):
             return format_class(tokenizer)

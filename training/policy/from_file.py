@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 from datetime import date
@@ -25,7 +24,6 @@ from training.policy.policy import MINI_BACKBONE, Policy
 from training.policy.prompt_format import Conditioning, PromptFormat
 from training.policy.sampling import Sampling
 
-_SPARE_SECONDS, _SECONDS_A_CHARACTER = 5, 1  # the longest that a served sentence may last
 # A chat template may show today's date, which would change the prompts from day to day. This is
 # the one that Llama's templates fall back on.
 _TEMPLATE_DATE = date(2024, 7, 26)
@@ -139,10 +137,6 @@ class FileFormat(PromptFormat):
             )
         except (ValueError, TemplateError) as error:
             raise InputError(f"The chat template of {self.family.title} failed: {error}") from error
-
-    def token_limits(self, text: str) -> tuple[int, int]:
-        seconds = _SPARE_SECONDS + _SECONDS_A_CHARACTER * len(text.encode()) / 3
-        return 1, math.ceil(seconds * self.family.tokens_a_second)
 
 
 class FilePolicy(Policy):

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import Qwen2Config
 
 from reward_server.errors import InputError
-from reward_server.families import model_family, model_folder
+from reward_server.families import Family, model_family, model_folder
 from reward_server.files import (
     atomic_folder,
     matching_files,
@@ -56,12 +56,23 @@ class Policy:
     # Patterns of any other policy that a released folder may have. An export leaves these out, or
     # whatever loaded one from it would speak with a policy that was never trained.
     other_policies: ClassVar[tuple[str, ...]] = ()
+    model_type: ClassVar[str | None] = None  # of its saved config, if no tokens tell its family
 
     model: Any
     prompt_format: PromptFormat
     base: str  # the model whose decoder speaks its tokens
     leftovers: dict[str, Tensor] = field(default_factory=dict)  # which only an export needs
     source: Path | None = None  # the folder that it was read from, whose named voices go with it
+
+    @classmethod
+    def for_family(cls, family: Family) -> type[Policy]:
+        """Return the class for one model, whose files may have added to what its family says."""
+        return cls
+
+    @classmethod
+    def random(cls, name: str, device: torch.device) -> Policy | None:
+        """Build a model of this name with random weights, unless it is a stock Llama or Qwen."""
+        return None
 
     @classmethod
     def released_folder(cls, model: str, hub: str) -> Path:
@@ -123,6 +134,12 @@ class Policy:
     def name_voices(cls, folder: Path, names: Sequence[str]) -> None:
         """Add names to those by which a saved policy is told its voice, if it `has_own_voices`."""
         raise NotImplementedError
+
+    def with_layout(self, layout: str) -> Policy:
+        """Return it with prompts in which the text comes `whole`, or `streaming`."""
+        raise InputError(
+            f"{self.prompt_format.family.title} has one layout. Leave out data.layout."
+        )
 
     def _save_beside(self, folder: Path) -> None:
         """Write whatever else the family needs in order to load the folder again."""

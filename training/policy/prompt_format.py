@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,12 +13,13 @@ from transformers import Qwen2Tokenizer
 
 from reward_server.errors import InputError
 from reward_server.families import Decoder, Family, Prompt
-from reward_server.records import Rollout
+from reward_server.records import Rollout, Token
 from reward_server.voices import Voice
 from training.policy.front_end import TextFrontEnd
 from training.policy.styles import Style
 
 NO_TARGET = -1
+_SPARE_SECONDS, _SECONDS_A_CHARACTER = 5, 1  # the longest that a served sentence may last
 
 
 class TrainingRow(NamedTuple):
@@ -36,6 +38,7 @@ class Conditioning:
     transcript: str = ""  # of the voice's clip, whose speech the policy then continues
     instruction: str = ""
     style: Style | None = None  # of a voice that the policy is to make up
+    language: str | None = None  # of the text, for a policy that can be told it
 
 
 class PromptFormat:
@@ -132,7 +135,12 @@ class PromptFormat:
 
     def token_limits(self, text: str) -> tuple[int, int]:
         """Return the fewest and the most tokens in which the text may be spoken."""
-        raise NotImplementedError
+        seconds = _SPARE_SECONDS + _SECONDS_A_CHARACTER * len(text.encode()) / 3
+        return 1, math.ceil(seconds * self.family.tokens_a_second)
+
+    def decoder_voice(self, voice: Prompt, conditioning: Conditioning) -> Prompt:
+        """Return what the decoder is given of a voice, when the policy was told this."""
+        return voice
 
     def completion_ids(self, codes: Iterable[int]) -> list[int]:
         """Return all that the policy should write in order to say a recording's codes."""
@@ -148,7 +156,7 @@ class PromptFormat:
         codes = self.vocabulary.spellings[: self.vocabulary.codes]
         return self.tokenizer.convert_tokens_to_ids(codes)
 
-    def speech_ids(self, ids: Iterable[int]) -> list[int]:
+    def speech_ids(self, ids: Iterable[int]) -> list[Token]:
         """Convert the tokenizer's ids to the vocabulary's."""
         return [self._speech_ids.get(id_, self.vocabulary.not_speech) for id_ in ids]
 

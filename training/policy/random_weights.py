@@ -49,6 +49,8 @@ _UNLIKELY = -20
 def random_policy(family: str, device: torch.device) -> Policy:
     """It writes only speech codes, and hardly ever stops by itself."""
     kind = policy_class(family)
+    if own := kind.random(family, device):
+        return own
     prompt_format = kind.format_class(kind.tokenizer_like_released())
     with device:
         if family in RELEASED_LLAMAS:

@@ -24,6 +24,8 @@ class Sampling:
     repetition_limit: int = 1
     # The logit of a token that the prompt or the speech already has is made smaller by this factor.
     repetition_penalty: float = 1.0
+    # Whether a frame's later codes are drawn in this way too, and not as their model is served.
+    whole_frames: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < self.temperature < MAX_TEMPERATURE:

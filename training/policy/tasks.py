@@ -91,7 +91,9 @@ class TaskMaker:
     def __call__(self, example: Example) -> Task:
         front_end = self.front_end if has_front_end(example) else None
         conditioning, voice_columns = self._voice_of(example)
-        conditioning = replace(conditioning, instruction=example.instruction)
+        conditioning = replace(
+            conditioning, instruction=example.instruction, language=example.language
+        )
         text = example.text
         if front_end is not None:
             text = front_end.whole(text) or text

@@ -152,11 +152,27 @@ def check_names(recipe: Recipe, *, is_resumed: bool) -> None:
         if origin.form == "released":
             check_model(recipe.policy)
     check_scorer_inputs(Settings(**recipe.scorer_options()))
+    _check_frame_keys(recipe)
     if recipe.sampling.vllm and recipe.uses("sampling.vllm"):
         with explain_missing("vllm"):
             importlib.import_module("vllm")
     if recipe.trl.report_to:
         _check_trackers(recipe.trl.report_to)
+
+
+def _check_frame_keys(recipe: Recipe) -> None:
+    """Some keys are only for a policy whose tokens are frames, and some only for any other."""
+    sampling = recipe.sampling
+    for_frames = {
+        "grpo.codebooks": recipe.grpo.codebooks == "all",
+        "data.layout": recipe.data.layout,
+    }
+    for_others = {"sampling.vllm": sampling.vllm, "sampling.transformers": sampling.transformers}
+    if any((for_frames | for_others).values()):
+        family = model_family(recipe.model, recipe.hub)
+        for key, is_set in (for_others if family.vocabulary.codebooks else for_frames).items():
+            if is_set and recipe.uses(key):
+                raise InputError(f"{key} cannot be used with {family.title}. Leave it out.")
 
 
 def check_setup(recipe: Recipe, examples: Sequence[Example], *, is_resumed: bool = False) -> None:

@@ -91,6 +91,9 @@ class DataSection(Section):
     text_frontend: bool = _key(True, "spell out figures and end sentences, as when served")
     zero_shot: bool = _key(False, "continue a prompt's speech, as in voice cloning")
     create_voices: bool = _key(False, "let Spark-TTS make up voices, in place of cloning them")
+    layout: Literal["whole", "streaming"] | None = _key(
+        None, "whether Qwen3-TTS reads its whole text first; unset, as the policy is served"
+    )
 
     def sources(self) -> list[str]:
         named = [each.source for each in (*self.mix.values(), *self.held_out_sets.values())]
@@ -179,6 +182,9 @@ class GrpoSection(Section):
     credit: Literal["rollout", "syllable"] = _key(
         "rollout",
         "syllable gives each token the advantage of the syllable or word that it sounds in",
+    )
+    codebooks: Literal["first", "all"] = _key(
+        "first", "those of Qwen3-TTS that are trained; all trains its code predictor too"
     )
     combine: Literal["sum", "normalised"] = _key(
         "sum", "normalised puts each term on one scale within its group, and then weighs them"

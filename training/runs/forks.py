@@ -24,7 +24,8 @@ from training.runs.stored_recipe import settings_from_here
 
 logger = logging.getLogger(__name__)
 
-_FIXED_KEYS = ("model", "policy", "grpo.lora_rank")  # A checkpoint fits no other.
+# A checkpoint fits no other.
+_FIXED_KEYS = ("model", "policy", "grpo.lora_rank", "grpo.codebooks", "data.layout")
 # These bear on how held-out texts are spoken or scored, beyond what the fingerprints cover.
 _HELD_OUT_KEYS = re.compile(
     r"seed|sampling\.max_tokens|reward\.judge|data\.(text_frontend|zero_shot|create_voices)"

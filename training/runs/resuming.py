@@ -130,6 +130,8 @@ def _start_afresh(record: RunRecord, folder: RunFolder) -> None:
     recipe = record.recipe
     policy = read_policy(recipe.policy or recipe.model, recipe.hub, base=recipe.model)
     policy.check_fits(recipe.model, recipe.hub)
+    if recipe.data.layout:
+        policy = policy.with_layout(recipe.data.layout)
     _fetch_for_export(recipe)
     record = replace(record, reward=_reward_fingerprint(recipe), sampler=_held_out_sampler(recipe))
     if recipe.reward.has_judge:

@@ -21,6 +21,7 @@ from reward_server.corpora import Corpus, Example
 from reward_server.errors import InputError
 from reward_server.families import Prompt
 from training.generation.sampler import PolicySampler, token_limit
+from training.policy.frames import writes_frames
 from training.policy.model import SpeechQwen2ForCausalLM
 from training.policy.policy import Policy
 from training.policy.prompt_format import Conditioning
@@ -59,6 +60,9 @@ class _Speech(NamedTuple):
 @torch.no_grad()
 def stock_policy(policy: Policy) -> StockPolicy:
     native = policy.model
+    if writes_frames(native):
+        title = policy.prompt_format.family.title
+        raise InputError(f"transformers has no stock model for {title}. Use --format native.")
     if not isinstance(native, SpeechQwen2ForCausalLM):
         return StockPolicy(policy, None)
     speeches = _speeches(policy)

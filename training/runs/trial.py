@@ -128,7 +128,7 @@ def trial_sentences(settings: Settings, source: str | None) -> list[Example]:
 
 def _shown_prompt(prompt_format: PromptFormat, ids: Sequence[int]) -> str:
     """Spell it out, with each run of speech tokens counted."""
-    writable = set(prompt_format.writable)
+    writable = set(() if prompt_format.vocabulary.codebooks else prompt_format.writable)
     parts = []
     for is_speech, run in itertools.groupby(ids, writable.__contains__):
         own = list(run)

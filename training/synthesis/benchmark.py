@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import random
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import aclosing
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,13 +17,15 @@ from torch import Tensor
 
 from reward_server.corpora import Corpus
 from reward_server.errors import InputError
-from reward_server.families import DecoderRunner, load_decoder
+from reward_server.families import DecoderRunner, Prompt, load_decoder
 from reward_server.runtime import Hardware, device_name, timed
 from reward_server.settings import Settings
 from training.generation.architecture import why_not_fast
+from training.generation.frames import generator_class
 from training.generation.generator import Generation, TokenGenerator
 from training.generation.sampler import PolicySampler
 from training.policy.folders import read_policy
+from training.policy.frames import writes_frames
 from training.policy.prompt_format import Conditioning
 from training.policy.random_weights import random_policy
 from training.policy.sampling import Sampling
@@ -30,7 +34,10 @@ from training.synthesis.thread import SynthesizerThread
 
 TRAINING_SAMPLING = Sampling(temperature=0.8, top_p=0.95, top_k=25)
 SERVED_SAMPLING = Sampling(top_p=0.8, top_k=25, repetition_aware=True)  # CosyVoice's
+FRAME_SAMPLING = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05)  # Qwen3-TTS's
+NO_VOICE = Prompt.of_own_voice(0)
 CHECKED_ROLLOUTS = 8  # whose log-probabilities are compared with fp32's
+CHECKED_FRAMES = 64  # of each
 # With voices of these lengths in tokens, a stream's first chunk takes from 28 to 52 tokens.
 VOICE_LENGTHS = (125, 126, 131, 137, 143, 149)
 
@@ -67,18 +74,21 @@ class SpeechBenchmark:
 
     def run(self, rollouts: int, tokens: int) -> dict[str, Any]:
         """Return every figure by name. Times are in seconds."""
+        measure = self._time_frames if writes_frames(self._model) else self._time_generation
         return {
             "device": device_name(self._device),
             "torch": torch.__version__,
             "rollouts": rollouts,
             "tokens": tokens,
-            **self._time_generation(rollouts, tokens),
+            **measure(rollouts, tokens),
             "first_audio": self._time_first_audio(),
         }
 
     def _new_generator(self, sampling: Sampling) -> TokenGenerator:
         half = self._backend != "fp32"
-        return TokenGenerator(self._model, self._prompt_format, sampling, self._device, half=half)
+        return generator_class(self._model)(
+            self._model, self._prompt_format, sampling, self._device, half=half
+        )
 
     def _random_text(self) -> str:
         return "".join(self._text_rng.sample(self._sentences, 3))
@@ -122,6 +132,63 @@ class SpeechBenchmark:
         return seconds | self._log_prob_errors(
             generator, prompt_ids[:CHECKED_ROLLOUTS], completions[:CHECKED_ROLLOUTS]
         )
+
+    @torch.no_grad()
+    def _time_frames(self, rollouts: int, tokens: int) -> dict[str, float]:
+        """Time the frames alone, and then as requests for audio. transformers cannot write them."""
+        generator: Any = self._new_generator(self._served_sampling)
+        conditioning = self._conditioning(self._decoder.random_prompt(0, self._voice_rng))
+        texts = [self._random_text() for _ in range(rollouts)]
+        prompts: Any = [self._prompt_format.prompt_ids(text, conditioning) for text in texts]
+        sampler = PolicySampler(generator, self._prompt_format, as_served=False)
+        synthesizer = Synthesizer(sampler, self._runner)
+        requests = [
+            SynthesisRequest(text, conditioning, NO_VOICE, [row], max_tokens=tokens)
+            for row, text in enumerate(texts)
+        ]
+        completions: list[list[int]] = []
+        spoken: list[Any] = []
+
+        def generate() -> None:
+            rows = [Generation(ids, row, tokens, tokens) for row, ids in enumerate(prompts)]
+            completions[:] = generator.run(rows)
+
+        def speak() -> None:
+            spoken[:] = [outputs[-1] for outputs in synthesizer.speak(requests)]
+
+        seconds = {
+            "generate": self._time_second_call(generate),
+            "speak": self._time_second_call(speak),
+        }
+        if failures := [each for each in spoken if isinstance(each, Exception)]:
+            raise failures[0]
+        audio = sum(len(chunk.audio) for chunk in spoken) / self._decoder.sample_rate
+        checked = zip(prompts, (ids[:CHECKED_FRAMES] for ids in completions), strict=True)
+        gaps = [
+            generator.backbone.log_probs(*row) - self._model.log_probs(*row)
+            for row in itertools.islice(checked, CHECKED_ROLLOUTS)
+        ]
+        errors = torch.cat(gaps).abs()
+        return seconds | {
+            "audio_a_second": audio / seconds["speak"],
+            "log_prob_error": float(errors.mean()),
+            "largest_log_prob_error": float(errors.max()),
+        }
+
+    @property
+    def _served_sampling(self) -> Sampling:
+        return FRAME_SAMPLING if writes_frames(self._model) else SERVED_SAMPLING
+
+    @cached_property
+    def _runner(self) -> DecoderRunner:
+        probe = self._decoder.random_prompt(VOICE_LENGTHS[0], self._voice_rng).to(self._device)
+        return DecoderRunner(self._decoder, self._backend, probe)
+
+    def _conditioning(self, voice: Prompt) -> Conditioning:
+        """A random voice cannot stand in for one that the model is told by name."""
+        if self._prompt_format.family.has_own_voices and writes_frames(self._model):
+            return Conditioning(NO_VOICE)
+        return Conditioning(voice, transcript=self._random_text() if len(voice.tokens) else "")
 
     def _time_second_call(self, function: Callable[[], None]) -> float:
         function()
@@ -172,17 +239,13 @@ class SpeechBenchmark:
         voices = {
             length: self._decoder.random_prompt(length, self._voice_rng) for length in VOICE_LENGTHS
         }
-        probe = voices[VOICE_LENGTHS[0]].to(self._device)
-        runner = DecoderRunner(self._decoder, self._backend, probe)
-        generator = self._new_generator(SERVED_SAMPLING)
+        generator = self._new_generator(self._served_sampling)
         sampler = PolicySampler(generator, self._prompt_format)
-        thread = SynthesizerThread(Synthesizer(sampler, runner))
+        thread = SynthesizerThread(Synthesizer(sampler, self._runner))
 
         async def time_one_request(length: int) -> float:
             voice = voices[length]
-            conditioning = Conditioning(
-                voice, transcript=self._random_text() if len(voice.tokens) else ""
-            )
+            conditioning = self._conditioning(voice)
             text = self._random_text()
             request = SynthesisRequest(text, conditioning, voice, seed=[length], stream=True)
             await asyncio.sleep(0.05)  # for the cancelling of the last request to take effect

@@ -262,6 +262,7 @@ class AsyncSpeaker:
         Later sentences are generated while earlier ones are read. Closing this cancels them.
         """
         check_conditioning_texts(conditioning)
+        conditioning = replace(conditioning, language=options.language)
         seed = secrets.randbits(63) if options.seed is None else options.seed
         voice = conditioning.voice or self.loaded.placeholder_voice()
         if self.loaded.synthesizer.prompt_format.needs_transcript and not conditioning.transcript:

@@ -98,7 +98,8 @@ class Synthesizer:
         )
 
         noise_seed = int(np.random.default_rng(request.seed).integers(2**31))
-        stream = Stream(request.voice, noise_seed, request.speed)
+        voice = self.prompt_format.decoder_voice(request.voice, request.conditioning)
+        stream = Stream(voice, noise_seed, request.speed)
         return SynthesisJob(generation, stream, request.stream, deliver)
 
     def start(self, job: SynthesisJob) -> None:

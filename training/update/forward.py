@@ -16,6 +16,13 @@ from training.generation.architecture import Architecture, why_not_fast
 from training.generation.ops import normalise_heads
 from training.generation.transformers_backbone import as_served
 from training.generation.weights import LayerWeights, head_weights
+from training.policy.frames import (
+    Frame,
+    FrameInputs,
+    predictor_inputs,
+    trains_predictor,
+    writes_frames,
+)
 from training.policy.model import MASKED
 from training.update import ops
 from training.update.micro_batches import PassMemory
@@ -25,6 +32,7 @@ HEAD_ROW_MULTIPLE = 64  # Matrix products are several times slower at sizes that
 RECOMPUTING_SHARE = 1 / 8  # of the device's memory, which a pass's copy of the weights may take
 SOFTMAX_BYTES = 20  # for each logit
 TRANSFORMERS_BYTES_A_CHANNEL = 136  # in each layer of Qwen2.5, whose feed-forward ones are wide
+_FIRST_NUMBER = 1 << 20  # of those that stand for positions. It is above every tokenizer's ids.
 
 Cells = tuple[Tensor, ...]  # the rows and the columns of some of the completions' tokens
 
@@ -49,6 +57,11 @@ class _Sharing(NamedTuple):
         is_computed[:, prompts] &= ~repeats_row_before(ids[:, prompts], fed[:, prompts])[:, None]
         numbers = is_computed.flatten().cumsum(0).view_as(fed) * is_computed - 1
         return cls(is_computed[fed].nonzero()[:, 0], numbers.cummax(dim=0).values[fed])
+
+    @classmethod
+    def none(cls, fed: Tensor) -> _Sharing:
+        every = torch.arange(fed.numel(), device=fed.device)
+        return cls(every, every)
 
     def attend(self, qkv: Tensor, sequences: ops.PackedSequences, kv_heads: int) -> Tensor:
         """Attention alone sees each row whole. It is a small part of the work."""
@@ -79,8 +92,15 @@ class PolicyForward:
     def of(
         model: Any, legal: Sequence[Sequence[int]], temperature: float, dtype: torch.dtype
     ) -> PolicyForward:
-        kind = TransformersForward if why_not_fast(model.config) else PackedForward
+        packed = FrameForward if writes_frames(model) else PackedForward
+        kind = TransformersForward if why_not_fast(model.config) else packed
         return kind(model, legal, temperature, dtype)
+
+    def numbered(
+        self, prompts: Sequence[Any], completions: Sequence[Any], stop: int
+    ) -> tuple[Sequence[list[int]], Sequence[list[int]]]:
+        """Return the ids to score these rows by, until the next call. `stop` is the trainer's."""
+        return prompts, completions
 
     def __call__(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, length: int
@@ -176,7 +196,7 @@ class PackedForward(PolicyForward):
         in_dtype = 5 * width + 2 * config.intermediate_size
         if self._dtype != torch.bfloat16:  # The others take the plain operations, which keep more.
             in_dtype *= 2
-        if config.model_type == "qwen3":
+        if config.model_type.endswith("qwen3"):
             in_fp32 += (
                 2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
             )
@@ -199,22 +219,35 @@ class PackedForward(PolicyForward):
     def _logits(
         self, model: Any, ids: Tensor, real: Tensor, length: int, cells: list[Cells]
     ) -> Iterator[Tensor]:
+        hidden, predicting = self._predicting_states(model, ids, real, length)
+        return self._head_logits(model, [hidden.index_select(0, predicting[at]) for at in cells])
+
+    def _predicting_states(
+        self, model: Any, ids: Tensor, real: Tensor, length: int
+    ) -> tuple[Tensor, Tensor]:
+        """Return the hidden states, and for each completion's token the one that predicts it."""
         # Each token is predicted at the one before it. A row's last token predicts nothing.
         fed = real & F.pad(real[:, 1:], (0, 1))
         sharing = _Sharing.of(ids, fed, length)
         predicting = torch.zeros_like(ids).masked_scatter(fed, sharing.sources)[:, -length - 1 :]
-        hidden = self._hidden_states(model, ids[fed][sharing.computed], fed, sharing)
+        x = self._embed(model, ids[fed][sharing.computed])
+        return self._hidden_states(model, x, fed, sharing), predicting
+
+    def _embed(self, model: Any, ids: Tensor) -> Tensor:
+        return model.get_decoder().embed_tokens(ids).float()
+
+    def _head_logits(self, model: Any, states: Sequence[Tensor]) -> Iterator[Tensor]:
         sizes = list(map(len, self._legal))
         weights, biases = (
             each.split(sizes) for each in head_weights(model, torch.cat(self._legal))
         )
-        for at, weight, bias in zip(cells, weights, biases, strict=True):
+        for hidden, weight, bias in zip(states, weights, biases, strict=True):
             spare = -len(weight) % HEAD_ROW_MULTIPLE
             rounded = F.pad(weight.to(self._dtype), (0, 0, 0, spare))
-            logits = F.linear(hidden.index_select(0, predicting[at]), rounded)
+            logits = F.linear(hidden, rounded)
             yield logits + F.pad(bias, (0, spare), value=MASKED)
 
-    def _hidden_states(self, model: Any, ids: Tensor, mask: Tensor, sharing: _Sharing) -> Tensor:
+    def _hidden_states(self, model: Any, x: Tensor, mask: Tensor, sharing: _Sharing) -> Tensor:
         decoder = model.get_decoder()
         sequences = ops.PackedSequences.from_mask(mask, self._architecture)
         run_layer: Callable[..., Any] = partial(self._run_layer, sequences, sharing)
@@ -222,7 +255,6 @@ class PackedForward(PolicyForward):
             run_layer = partial(
                 checkpoint, run_layer, use_reentrant=False, preserve_rng_state=False
             )
-        x = decoder.embed_tokens(ids).float()
         # Each update is added to `x` by the operation that normalises for the next layer.
         update = None
         for module in decoder.layers:
@@ -250,6 +282,106 @@ class PackedForward(PolicyForward):
         self, x: Tensor, update: Tensor | None, gain: Tensor
     ) -> tuple[Tensor, Tensor]:
         return ops.add_and_normalise(x, update, gain, self._architecture.epsilon, self._dtype)
+
+
+class FrameForward(PackedForward):
+    """A token's log-probability is its first code's or, if the predictor is trained, its frame's.
+
+    The ids that it takes are those that `numbered` last gave out.
+    """
+
+    _inputs: FrameInputs
+    _stop_position: int
+
+    def numbered(
+        self, prompts: Sequence[Any], completions: Sequence[Sequence[int]], stop: int
+    ) -> tuple[list[list[int]], list[list[int]]]:
+        """Keep what each position holds, and number it. The rows of a prompt share its numbers."""
+        distinct = {id(prompt): prompt for prompt in prompts}
+        pairs = list(zip(prompts, completions, strict=True))
+        # Whatever is not numbered, which is a stop or padding, stands for this stop.
+        with_stop = [(prompts[0], [int(self._legal[0][-1])]), *pairs]
+        inputs = FrameInputs.of(list(distinct.values()), with_stop, self._model.device)
+        in_prompts = sum(map(len, distinct.values()))
+        self._inputs, self._stop_position = inputs, in_prompts
+
+        numbers = iter(range(_FIRST_NUMBER, _FIRST_NUMBER + len(inputs.text)))
+        by_prompt = {key: [next(numbers) for _ in prompt] for key, prompt in distinct.items()}
+        next(numbers)
+        numbered = [
+            [n if isinstance(id_, Frame) else stop for id_, n in zip(ids, numbers, strict=False)]
+            for ids in completions
+        ]
+        return [by_prompt[id(prompt)] for prompt in prompts], numbered
+
+    def __call__(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, length: int
+    ) -> TokenScores:
+        first, later = self._scores(model, input_ids, attention_mask.bool(), length)
+        return TokenScores(first[0] + later[0], first[1] + later[1])
+
+    def memory(self) -> PassMemory:
+        own = super().memory()
+        if self._predictor is None:
+            return own
+        codebooks = self._model.predictor.codebooks
+        return own._replace(
+            each_token=own.each_token + codebooks * self._predictor.memory().each_token
+        )
+
+    @cached_property
+    def _predictor(self) -> PackedForward | None:
+        predictor = self._model.predictor
+        if not trains_predictor(self._model):
+            return None
+        codes = range(predictor.lm_head.out_features // (predictor.codebooks - 1))
+        return PackedForward(predictor, [codes], self._temperature, self._dtype)
+
+    def _scores(self, model: Any, ids: Tensor, real: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        """Return the scores of the first codes, and the sums of the later ones'.
+
+        Each is [2, rollouts, longest]: the log-probabilities, and then the entropies.
+        """
+        rows, columns = real[:, -length:].nonzero(as_tuple=True)
+        codes = self._inputs.codes[self._positions(ids[:, -length:][rows, columns])]
+        first = later = torch.zeros(len(real), length, 2, device=real.device)
+        with torch.autocast(real.device.type, enabled=False):
+            hidden, predicting = self._predicting_states(model, ids, real, length)
+            states = hidden.index_select(0, predicting[rows, columns])
+            (logits,) = self._head_logits(model, [states])
+            chosen = torch.searchsorted(self._legal[0], codes[:, 0].contiguous())
+            first = first.index_put((rows, columns), self._chosen_and_entropy(logits, chosen))
+            (frames,) = (codes[:, 1] >= 0).nonzero(as_tuple=True)
+            if self._predictor is not None and len(frames):
+                scores = self._later_scores(model, states[frames], codes[frames])
+                later = later.index_put((rows[frames], columns[frames]), scores)
+        return first.permute(2, 0, 1), later.permute(2, 0, 1)
+
+    def _later_scores(self, model: Any, states: Tensor, codes: Tensor) -> Tensor:
+        """Each frame is a short sequence for the predictor, from the state that began it."""
+        assert self._predictor is not None
+        predictor, x = model.predictor, predictor_inputs(model, states, codes)
+        with torch.autocast(x.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            x = predictor.narrow(x)
+        mask = torch.ones_like(codes, dtype=torch.bool)
+        hidden = self._predictor._hidden_states(
+            predictor, x.flatten(0, 1).float(), mask, _Sharing.none(mask)
+        )
+        by_place = hidden.unflatten(0, codes.shape)[:, 1:].transpose(0, 1)
+        heads = predictor.lm_head.weight.to(self._dtype).unflatten(0, (len(by_place), -1))
+        return self._chosen_and_entropy((by_place @ heads.mT).float(), codes[:, 1:].T).sum(0)
+
+    def _chosen_and_entropy(self, logits: Tensor, chosen: Tensor) -> Tensor:
+        log_softmax = F.log_softmax(logits / self._temperature, dim=-1)
+        entropies = -(log_softmax.exp() * log_softmax).sum(-1, keepdim=True)
+        return torch.cat([log_softmax.gather(-1, chosen[..., None]), entropies], dim=-1)
+
+    def _positions(self, ids: Tensor) -> Tensor:
+        return torch.where(ids < _FIRST_NUMBER, self._stop_position, ids - _FIRST_NUMBER)
+
+    def _embed(self, model: Any, ids: Tensor) -> Tensor:
+        tables = model.get_decoder().embed_tokens.weight, model.predictor.embed_tokens.weight
+        return self._inputs.at(self._positions(ids)).embedded(model.text, *tables)
 
 
 def transformers_memory(model: Any) -> PassMemory:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from training.policy.frames import trains_predictor, writes_frames
 from training.update.forward import PolicyForward
 
 
@@ -24,28 +25,33 @@ def gradient_errors(
     The loss is GRPO's, with advantages of 1 and -1 in turn.
     """
     device = model.device
-    prompt_rows = [torch.tensor(ids, device=device) for ids in prompts]
-    completion_rows = [torch.tensor(ids, device=device) for ids in completions]
+    forward = PolicyForward.of(model, legal, 1.0, dtype)
+    prompt_rows, completion_rows = (
+        [torch.tensor(ids, device=device) for ids in rows]
+        for rows in forward.numbered(prompts, completions, stop=0)
+    )
     advantages = (-1.0) ** torch.arange(len(prompts), device=device)
 
+    def log_prob(row: int) -> Tensor:
+        if writes_frames(model):
+            by_codebook = model.log_probs(prompts[row], completions[row]).sum(0)
+            return by_codebook.sum() if trains_predictor(model) else by_codebook[0]
+        completion = completion_rows[row]
+        ids = torch.cat([prompt_rows[row], completion[:-1]])[None]
+        logits = model(ids, use_cache=False).logits[0, -len(completion) :].float()
+        totals = (logits[n :: len(legal), own].logsumexp(1).sum() for n, own in enumerate(legal))
+        return logits.gather(1, completion[:, None]).sum() - sum(totals)
+
     def run_transformers(autocast: bool) -> None:
-        for prompt, completion, advantage in zip(
-            prompt_rows, completion_rows, advantages, strict=True
-        ):
-            ids = torch.cat([prompt, completion[:-1]])[None]
+        for row, advantage in enumerate(advantages):
             with torch.autocast(device.type, dtype if autocast else None, enabled=autocast):
-                logits = model(ids, use_cache=False).logits[0, -len(completion) :].float()
-            chosen = logits.gather(1, completion[:, None])[:, 0]
-            totals = (
-                logits[n :: len(legal), own].logsumexp(1).sum() for n, own in enumerate(legal)
-            )
-            (advantage * (chosen.sum() - sum(totals))).backward()
+                loss = advantage * log_prob(row)
+            loss.backward()
 
     def run_packed() -> None:
         padded_prompts = pad_sequence(prompt_rows, True, -1, padding_side="left")
         padded_completions = pad_sequence(completion_rows, True, -1)
         ids = torch.cat([padded_prompts, padded_completions], dim=1)
-        forward = PolicyForward.of(model, legal, 1.0, dtype)
         scores = forward(model, ids.clamp(min=0), ids >= 0, padded_completions.shape[1])
         (advantages[:, None] * scores.log_probs).sum().backward()
 

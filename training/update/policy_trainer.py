@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ import training.policy.model  # noqa: F401 (registers the class)
 from reward_server.files import read_pretrained
 from reward_server.runtime import half_type
 from training.generation.architecture import why_not_fast
-from training.generation.generator import TokenGenerator
+from training.generation.frames import generator_class
 from training.generation.sampler import PolicySampler, token_limit
+from training.policy.frames import trains_predictor, writes_frames
 from training.policy.prompt_format import PromptFormat
 from training.policy.tasks import Task, TaskMaker
 from training.recipe.schema import Recipe
@@ -75,6 +77,9 @@ def lora_config(model: Any, rank: int) -> Any:
         for name, module in model.named_modules()
         if type(module) in (torch.nn.Linear, Conv1D) and module is not model.get_output_embeddings()
     ]
+    if writes_frames(model):  # The generator merges no adapter but those of a transformer's layers.
+        trained = ("model", "predictor") if trains_predictor(model) else ("model",)
+        layers = [name for name in layers if name.partition(".layers.")[0] in trained]
     return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers, task_type="CAUSAL_LM")
 
 
@@ -112,11 +117,12 @@ class PolicyTrainer(SavingTrainer):
     @cached_property
     def sampler(self) -> PolicySampler:
         """That of the steps. `generate` gives it, and any made from it, the current weights."""
+        sampling = self._recipe.sampling.for_generator()
         tokens_per_rollout = USUAL_PROMPT_TOKENS + self._usual_limit
-        generator = TokenGenerator(
+        generator = generator_class(self.model)(
             self.model,
             self.prompt_format,
-            self._recipe.sampling.for_generator(),
+            replace(sampling, whole_frames=trains_predictor(self.model)),
             self.args.device,
             half=self.args.bf16 or self.args.fp16,
             cache_tokens=LONGEST_PROMPT_TOKENS + self._rollouts_at_once * tokens_per_rollout,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from reward_server.errors import InputError
 from reward_server.families.family import Family
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from reward_server.families.decoder import Decoder
     from reward_server.families.prompt import PromptEncoder
 
-_BASE = "Qwen/Qwen3-TTS-12Hz-0.6B-Base"
+_SMALL, _LARGE = (f"Qwen/Qwen3-TTS-12Hz-{size}-Base" for size in ("0.6B", "1.7B"))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -42,11 +42,20 @@ class Qwen3TtsFamily(Family):
     decoder_takes_voices = False
 
     speakers: tuple[str, ...] = ()
+    takes_instructions: bool = False
 
     def of_model(self, fetch: Callable[[Sequence[str]], Path]) -> Family:
-        config = read_model_config(fetch([MODEL_CONFIG]))
-        speakers = tuple(config["talker_config"].get("spk_id") or ())
-        return replace(self, speakers=speakers, has_own_voices=config["tts_model_type"] != "base")
+        return self.of_config(read_model_config(fetch([MODEL_CONFIG])))
+
+    def of_config(self, config: Mapping[str, Any]) -> Qwen3TtsFamily:
+        kind = config["tts_model_type"]
+        is_base, speakers = kind == "base", config["talker_config"].get("spk_id") or ()
+        return replace(
+            self,
+            has_own_voices=not is_base,
+            speakers=tuple(speakers) if kind == "custom_voice" else (),
+            takes_instructions=not is_base and config.get("tts_model_size") != "0b6",
+        )
 
     def own_voices(self) -> list[str]:
         return list(self.speakers) or ["default"]
@@ -88,7 +97,7 @@ QWEN3_TTS = Qwen3TtsFamily(
     name="qwen3-tts",
     title="Qwen3-TTS",
     licence="Apache-2.0",
-    models={"qwen3-tts": Repository(_BASE, _BASE)},
+    models={"qwen3-tts": Repository(_SMALL, _SMALL), "qwen3-tts-1.7b": Repository(_LARGE, _LARGE)},
     vocabulary=StackedVocabulary(
         codes=CODES,
         others=("<|im_end|>",),

@@ -145,7 +145,7 @@ class FrameDecoder(Decoder):
 
     def random_prompt(self, tokens: int, generator: torch.Generator) -> Prompt:
         frames = torch.randint(CODES, (tokens, CODEBOOKS), generator=generator)
-        return Prompt(frames, torch.zeros(0), torch.zeros(0))
+        return Prompt(frames, torch.zeros(0), torch.ones(1))  # Any talker can add one value.
 
     def check_prompt(self, prompt: Prompt) -> None:
         if len(prompt.tokens) and prompt.tokens.shape[1:] != (CODEBOOKS,):

@@ -153,7 +153,7 @@ class PolicySpeech(SpeechSource):
         """Use the item's prompt or voice, or else draw a voice by its id. Or give a failure."""
         try:
             audio = item.read_prompt()
-            asked = Conditioning(instruction=item.instruction)
+            asked = Conditioning(instruction=item.instruction, language=item.language)
             self._loaded.synthesizer.prompt_format.check_conditioning(asked)
         except InputError as error:
             return SpokenText.unscored(error)

@@ -1,0 +1,167 @@
+"""Small Qwen3-TTS folders in the released layout, through every command."""
+
+import asyncio
+import json
+import shutil
+
+import pytest
+import soundfile
+import torch
+from reference import assert_same
+from safetensors.torch import load_file, save_file
+
+import training
+from reward_server import InputError, RewardClient, Rollout
+from reward_server.commands.main import main as reward_server
+from reward_server.settings import MINI, MINI_VOICES
+from training.commands.main import main
+from training.policy.folders import read_policy
+from training.synthesis import AsyncSpeaker
+
+TEXTS = ["今天天气很好。", "他不喜欢吃鱼。", "你想喝什么？", "我在家里看书。"]
+CLIP = MINI / "voices/c1.flac"
+HEARD = ["--asr=mini", "--device=cpu", "--hub=huggingface"]
+# Random weights say nothing, so a term that tells their rollouts apart gives the gradient.
+TERM = "def loudness(audio, **_):\n    return float(abs(audio).mean())\n"
+
+
+@pytest.fixture
+def texts(tmp_path):
+    (tmp_path / "texts.txt").write_text("\n".join(TEXTS), "utf-8")
+    return tmp_path / "texts.txt"
+
+
+def train(model, texts, **changes):
+    (texts.parent / "term.py").write_text(TERM)
+    term = {"loudness": {"function": f"{texts.parent}/term.py:loudness", "weight": 1}}
+    settings = {
+        **{"model": model, "device": "cpu", "hub": "huggingface", "sampling.max_tokens": 6},
+        **{"data.train": texts, "data.held_out_texts": 1, "reward.mode": "in-process"},
+        **{"reward.asr": "mini", "reward.judge": "none"},
+        "reward.reward": {"custom": term, "guards": {"enabled": False}},
+        **{"grpo.steps": 2, "grpo.texts_per_step": 2, "grpo.learning_rate": 1e-3},
+    }
+    settings |= {key.replace("__", "."): value for key, value in changes.items()}
+    training.train("qwen3-tts", texts.parent / "run", settings=settings | {"export": False})
+    training.export(texts.parent / "run", texts.parent / "export")  # of the last step, not the best
+
+
+def changed_parts(model, export):
+    before, after = (load_file(folder / "model.safetensors") for folder in (model, export))
+    assert {key: each.shape for key, each in before.items()} == {
+        k: t.shape for k, t in after.items()
+    }
+    return {".".join(key.split(".")[1:3]) for key in before if not before[key].equal(after[key])}
+
+
+def test_an_untrained_export_is_the_released_folder_bit_for_bit(small, tmp_path):
+    model = shutil.copytree(small("qwen3_tts"), tmp_path / "model")
+    state = {key: each.bfloat16() for key, each in load_file(model / "model.safetensors").items()}
+    save_file(state, model / "model.safetensors", {"format": "pt"})
+    main(["import", str(model), f"--output={tmp_path}/policy"])
+    training.export(tmp_path / "policy", tmp_path / "export")
+    assert_same(load_file(tmp_path / "export/model.safetensors"), state)
+    for path in model.rglob("*.json"):
+        assert (tmp_path / "export" / path.relative_to(model)).read_bytes() == path.read_bytes()
+    with pytest.raises(InputError, match="no stock model"):
+        training.export(tmp_path / "policy", tmp_path / "stock", format="transformers")
+
+    del state["talker.code_predictor.lm_head.7.weight"]
+    save_file(state, model / "model.safetensors")
+    with pytest.raises(InputError, match=r"1 missing \(talker.code_predictor.lm_head.7.weight"):
+        read_policy(str(model))
+
+
+def test_training_the_first_codebook_of_a_base_model(small, texts, tmp_path):
+    model, run = small("qwen3_tts"), tmp_path / "run"
+    voices = {"reward__prompts": MINI_VOICES, "reward__voices": 2, "data__zero_shot": True}
+    train(model, texts, grpo__kl=0.1, grpo__credit="syllable", data__layout="whole", **voices)
+    assert changed_parts(model, tmp_path / "export") == {
+        *("model.layers", "model.norm", "model.codec_embedding", "codec_head.weight"),
+        *("text_projection.linear_fc1", "text_projection.linear_fc2"),
+    }
+    for source in (run, tmp_path / "export"):
+        assert read_policy(str(source)).model.config.non_streaming_mode is True
+
+    scores = run / "held_out/step-2.jsonl"
+    (row,) = map(json.loads, scores.read_text().splitlines())
+    assert (row["format_version"], len(row["tokens"][0])) == (2, 16)
+    flags = [f"--model={tmp_path}/export", f"--prompts={MINI_VOICES}", "--voices=2", *HEARD]
+    reward_server(["score", str(scores), f"--output={tmp_path}/again.jsonl", *flags])
+    again = json.loads((tmp_path / "again.jsonl").read_text())
+    assert [again[key] for key in ("tokens", "duration")] == [row["tokens"], row["duration"]]
+
+
+def test_training_all_codebooks_of_a_named_voice_with_lora(small, texts, tmp_path):
+    model = small("qwen3_tts_custom")
+    train(model, texts, grpo__codebooks="all", grpo__lora_rank=2, grpo__updates_per_batch=2)
+    assert changed_parts(model, tmp_path / "export") == {"model.layers", "code_predictor.model"}
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "words"),
+    [
+        ("qwen3_tts", {}, "voice of a clip"),
+        ("qwen3_tts_custom", {"reward__prompts": MINI_VOICES}, "Only a Base model"),
+        ("qwen3_tts_custom", {"sampling__transformers": True}, "cannot be used with Qwen3-TTS"),
+        ("mini", {"grpo__codebooks": "all"}, "grpo.codebooks cannot be used with CosyVoice2"),
+        ("mini", {"data__layout": "whole"}, "data.layout cannot be used with CosyVoice2"),
+    ],
+)
+def test_a_recipe_that_cannot_work_is_refused(small, texts, model, changes, words):
+    with pytest.raises(InputError, match=words):
+        train(model if model == "mini" else small(model), texts, **changes)
+
+
+def test_a_stream_adds_up_to_the_whole_and_a_transcript_continues_the_clip(small, monkeypatch):
+    monkeypatch.setattr("training.policy.prompt_format._SPARE_SECONDS", 0)
+    speaker = AsyncSpeaker(small("qwen3_tts"), device="cpu")
+    decoder, contexts = speaker.loaded.synthesizer.decoder, []
+    advance = decoder.advance
+    decoder.advance = lambda *a: contexts.append(len(a[0][0].prompt.tokens)) or advance(*a)
+
+    async def chunks(outputs):
+        return [each["tts_speech"][0] async for each in outputs]
+
+    whole, stream = (
+        asyncio.run(chunks(speaker.inference_zero_shot("好", "早上好", CLIP, stream, seed=1)))
+        for stream in (False, True)
+    )
+    assert [len(each) // 1920 for each in stream] == [4, 8, 1]
+    assert (torch.cat(stream) - whole[0]).abs().max() < 2e-6
+    assert min(contexts) > 0
+    asyncio.run(chunks(speaker.inference_cross_lingual("好", CLIP)))
+    assert contexts[-1] == 0
+
+
+def test_the_other_commands(small, texts, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("training.policy.prompt_format._SPARE_SECONDS", 0)
+    monkeypatch.setattr("training.policy.prompt_format._SECONDS_A_CHARACTER", 0.05)
+    monkeypatch.setattr("training.update.policy_trainer.token_limit", lambda *_: 3)
+    base, custom = (f"--model={small(name)}" for name in ("qwen3_tts", "qwen3_tts_custom"))
+    speak = ["speak", TEXTS[0], f"--output={tmp_path}/a.wav", "--device=cpu"]
+    main([*speak, custom, "--voice=bo", "--instruction=Whisper."])
+    assert soundfile.info(tmp_path / "a.wav").frames == 5 * 1920
+    with pytest.raises(SystemExit, match="Give --prompt-audio"):
+        main([*speak, base])
+
+    options = {"asr": "mini", "device": "cpu", "prompts": MINI_VOICES, "voices": 1}
+    evaluation = training.evaluate(texts, tmp_path / "eval", model=small("qwen3_tts"), **options)
+    assert len(list(evaluation.folder.rglob("*.wav"))) == len(TEXTS)
+    groups = [str(texts), custom, "--samples=2", *HEARD]
+    main(["mine", *groups, f"--output={tmp_path}/mined.jsonl"])
+    with pytest.raises(SystemExit, match="cannot be written"):
+        main(["pairs", *groups, f"--output={tmp_path}/pairs.jsonl"])
+
+    with pytest.raises(SystemExit, match="do not survive the round trip"):  # as random weights
+        main(["check", custom, f"--texts={texts}", "--voices=1", "--judge=none", *HEARD])
+    assert "One update on cpu" in capsys.readouterr().out
+    bench = ["bench", base, "--rollouts=2", "--tokens=3", "--device=cpu"]
+    main([*bench, f"--output={tmp_path}/bench.json"])
+    figures = json.loads((tmp_path / "bench.json").read_text())
+    assert figures["largest_log_prob_error"] < 1e-4 < figures["audio_a_second"]
+
+
+def test_frames_reach_a_server_as_frames(server):
+    (score,) = RewardClient(server[0].url).score([Rollout("你好", [[1, 2, 3]] * 4)])
+    assert score.message.endswith("and not a list of frames of 3 codes.")  # Mini takes none.
