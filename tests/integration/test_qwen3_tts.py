@@ -3,6 +3,8 @@
 import asyncio
 import json
 import shutil
+from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 import soundfile
@@ -13,9 +15,15 @@ from safetensors.torch import load_file, save_file
 import training
 from reward_server import InputError, RewardClient, Rollout
 from reward_server.commands.main import main as reward_server
-from reward_server.settings import MINI, MINI_VOICES
+from reward_server.corpora import Corpus
+from reward_server.families import Prompt, load_encoder
+from reward_server.files import written_rows
+from reward_server.settings import MINI, MINI_VOICES, Settings
 from training.commands.main import main
 from training.policy.folders import read_policy
+from training.policy.prompt_format import Conditioning
+from training.runs.folder import RunFolder
+from training.supervised.rows import RowTable
 from training.synthesis import AsyncSpeaker
 
 TEXTS = ["今天天气很好。", "他不喜欢吃鱼。", "你想喝什么？", "我在家里看书。"]
@@ -111,6 +119,44 @@ def test_training_all_codebooks_of_a_named_voice_with_lora(small, texts, tmp_pat
 def test_a_recipe_that_cannot_work_is_refused(small, texts, model, changes, words):
     with pytest.raises(InputError, match=words):
         train(model if model == "mini" else small(model), texts, **changes)
+
+
+def test_a_fine_tuned_speaker_becomes_a_named_voice(small, tmp_path, monkeypatch):
+    monkeypatch.setattr("training.runs.run.write_plot", Mock())
+    model, run = small("qwen3_tts"), tmp_path / "run"
+    settings = {"data.train": MINI_VOICES, "sft.speaker": "Lin", "sft.screen": False}
+    settings |= {"sft.steps": 2, "sft.clips_per_step": 2, "sft.learning_rate": 1e-3}
+    settings |= {
+        "device": "cpu",
+        "hub": "huggingface",
+        "reward.asr": "mini",
+        "reward.judge": "none",
+    }
+    settings |= {"data.held_out_texts": 1, "sampling.max_tokens": 6}
+    training.finetune("qwen3-tts", run, settings | {"model": model})
+    with pytest.raises(InputError, match="only its Base models"):
+        training.finetune("qwen3-tts", tmp_path / "again", settings | {"model": run / "export"})
+
+    # The first loss is the plain definition's, on the frames of the recording at 24 kHz.
+    (recording,) = Corpus(RunFolder(run).held_out_list)
+    with closing(RowTable(RunFolder(run).rows)) as table:
+        prompt, completion, _ = table[table.sets["held_out"][0]]
+    encoder = load_encoder(Settings(model))
+    frames = encoder(recording.audio.read(30)).tokens
+    assert (torch.tensor([each.codes for each in completion[:-1]]) == frames).float().mean() > 0.9
+    with torch.no_grad():
+        losses = -read_policy(str(model)).model.log_probs(prompt, completion).mean(0)
+    (heard,) = written_rows(run / "held_out/step-0/utterances.jsonl")
+    assert heard["loss"] == pytest.approx(float(losses[0] + 0.3 * losses[1:].mean()), rel=1e-5)
+
+    # The export is told its voice by name, and is then given what the policy was trained on.
+    policy, export = (read_policy(str(each)) for each in (run, run / "export"))
+    assert export.prompt_format.family.own_voices() == ["lin"]
+    named = export.prompt_format.prompt_ids(recording.text, Conditioning(Prompt.of_own_voice(0)))
+    with torch.no_grad():
+        expected = policy.model.log_probs(prompt, completion)
+        assert (export.model.log_probs(named, completion) - expected).abs().max() < 1e-5
+    assert AsyncSpeaker(run / "export", device="cpu").list_available_spks() == ["lin"]
 
 
 def test_a_stream_adds_up_to_the_whole_and_a_transcript_continues_the_clip(small, monkeypatch):

@@ -11,10 +11,11 @@ scheduler takes them. They carry the rest along.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from safetensors.numpy import load, save
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -49,16 +50,36 @@ class FramePrompt(list[int]):
         text: Iterable[int],
         codes: np.ndarray,
         vectors: dict[int, Tensor],
-        later_text: Sequence[int],
+        later_text: Sequence[int] | np.ndarray,
     ) -> None:
         super().__init__(text)
         self.codes = codes  # [positions, codebooks], with `NO_CODE` wherever there is none
         self.vectors = vectors  # by position, such as a speaker's
-        self._later_text = np.array(later_text)
+        self.later_text = np.array(later_text)
 
     def text_with(self, frames: np.ndarray) -> np.ndarray:
         """Return the text token that is fed along with each frame. The last one repeats."""
-        return self._later_text.take(frames, mode="clip")
+        return self.later_text.take(frames, mode="clip")
+
+
+def row_as_bytes(prompt: FramePrompt, completion: Sequence[int]) -> bytes:
+    """Store a prompt, and a completion that ends with a stop."""
+    *frames, stop = cast(list[Frame], completion)
+    numbers: dict[str, Any] = {
+        "text": prompt,
+        "codes": prompt.codes,
+        "later_text": prompt.later_text,
+    }
+    numbers |= {"frames": [frame.codes for frame in frames], "stop": [stop]}
+    arrays = {name: np.array(values, np.int32) for name, values in numbers.items()}
+    return save(arrays | {str(at): vector.numpy() for at, vector in prompt.vectors.items()})
+
+
+def row_from_bytes(content: bytes) -> tuple[FramePrompt, list[int]]:
+    arrays = load(content)
+    vectors = {int(at): torch.tensor(each) for at, each in arrays.items() if at.isdigit()}
+    prompt = FramePrompt(arrays["text"].tolist(), arrays["codes"], vectors, arrays["later_text"])
+    return prompt, [*map(Frame.of, arrays["frames"].tolist()), *arrays["stop"].tolist()]
 
 
 class FrameInputs(NamedTuple):
@@ -92,7 +113,11 @@ class FrameInputs(NamedTuple):
                 numbers[start + position] = len(vectors)
             start += len(prompt)
         table = F.pad(torch.stack(vectors), (0, 0, 1, 0)) if vectors else torch.zeros(1, 1)
-        arrays: Any = np.concatenate(text), np.concatenate(codes), numbers, table
+        arrays: Any = (
+            *(np.concatenate(each, dtype=np.int64) for each in (text, codes)),
+            numbers,
+            table,
+        )
         return cls(*(torch.as_tensor(each, device=device) for each in arrays))
 
     def at(self, positions: Tensor) -> FrameInputs:

@@ -55,6 +55,8 @@ class PromptFormat:
     needs_transcript = False  # whether it can clone a clip only together with its transcript
     can_finetune = False  # whether `completion_ids` lays speech out as its makers train on it
     can_interleave = False
+    # The layout in which its named voices are served, if an export builds each in as one vector.
+    named_voice_layout: str | None = None
     longest_sentence = 80  # in Chinese characters, that it is asked to say at one go
 
     def __init__(self, tokenizer: Any) -> None:
@@ -142,7 +144,7 @@ class PromptFormat:
         """Return what the decoder is given of a voice, when the policy was told this."""
         return voice
 
-    def completion_ids(self, codes: Iterable[int]) -> list[int]:
+    def completion_ids(self, codes: Iterable[Token]) -> list[int]:
         """Return all that the policy should write in order to say a recording's codes."""
         stop = self.tokenizer.convert_tokens_to_ids(self.vocabulary.stops[0])
         return [*map(self._code_ids.__getitem__, codes), stop]

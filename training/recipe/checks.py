@@ -207,6 +207,8 @@ def check_finetuning_setup(recipe: Recipe) -> None:
         )
     if not prompt_format_of(recipe).can_finetune:
         reason = "it has no prompt.plain" if family_file(recipe.model) else "it has no such layout"
+        if family.vocabulary.codebooks:
+            reason = "only its Base models can be told a new speaker"
         raise InputError(f"{family.title} cannot be fine-tuned on recordings here: {reason}.")
     _ = Scorer(**recipe.scorer_options()).hardware  # This loads the custom terms.
 

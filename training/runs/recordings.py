@@ -30,7 +30,7 @@ from training.data.splits import MAIN_HELD_OUT, MAIN_SET
 from training.data.texts import set_aside
 from training.evaluation.words import units
 from training.policy.folders import policy_class, read_prompt_format
-from training.policy.named_voices import write_named_voice
+from training.policy.named_voices import read_named_voices, write_named_voice
 from training.policy.prompt_format import PromptFormat
 from training.policy.tasks import TaskMaker
 from training.recipe.judge import judge_settings
@@ -239,14 +239,20 @@ class _Preparation:
         """Those held out come last, in the order of their list."""
         prompt_format, held_out = self._prompt_format(), []
         front_end = prompt_format.front_end() if self._recipe.data.text_frontend else None
+        shipped = {}
+        if prompt_format.named_voice_layout:
+            voices = read_named_voices(self._folder.initial_policy, self._encoder)
+            shipped = {voice.name: voice.prompt.speaker for voice in voices}
         for number, row, clip in self._clips():
             if not (self._is_trained[number] or self._is_held_out[number]):
                 continue
+            name = self._corpus.speaker_of(row)
             if self._family.has_own_voices:
-                voice = own_voice(prompt_format, self._corpus.speaker_of(row))
+                voice = own_voice(prompt_format, name)
             else:
                 empty = torch.zeros(0, dtype=torch.long)
-                voice = Voice("", "", Prompt(empty, empty, torch.tensor(clip.speaker).long()))
+                speaker = torch.tensor(clip.speaker) if clip.speaker else empty
+                voice = Voice("", "", Prompt(empty, empty, shipped.get(name, speaker)))
             bare = replace(row.example, voice=None, prompt_audio=None)
             try:
                 prompt = TaskMaker(prompt_format, front_end, [voice])(bare)["prompt"]

@@ -130,8 +130,9 @@ def _start_afresh(record: RunRecord, folder: RunFolder) -> None:
     recipe = record.recipe
     policy = read_policy(recipe.policy or recipe.model, recipe.hub, base=recipe.model)
     policy.check_fits(recipe.model, recipe.hub)
-    if recipe.data.layout:
-        policy = policy.with_layout(recipe.data.layout)
+    ships_a_voice = recipe.uses("sft.speaker") and recipe.sft.speaker
+    if layout := recipe.data.layout or (ships_a_voice and policy.prompt_format.named_voice_layout):
+        policy = policy.with_layout(layout)
     _fetch_for_export(recipe)
     record = replace(record, reward=_reward_fingerprint(recipe), sampler=_held_out_sampler(recipe))
     if recipe.reward.has_judge:

@@ -92,12 +92,16 @@ def random_rows(
     if vocabulary.voice_codes:
         nothing = torch.zeros(0)
         voice = Prompt(nothing, nothing, torch.arange(vocabulary.voice_length))
+    elif vocabulary.codebooks:
+        voice = Prompt(torch.zeros(0), torch.zeros(0), torch.ones(1))
     for group in typical_step(count, seed=0):
         length = tokens_of(family, group.rollout_tokens[0]) // frame * frame
         characters = round(length / family.tokens_a_second * CHARACTERS_A_SECOND)
         text = "".join(rng.sample(sentences, characters))[:characters]
         size = vocabulary.codes_a_place
-        codes = [place % frame * size + rng.randrange(size) for place in range(length)]
+        codes: list[Any] = [place % frame * size + rng.randrange(size) for place in range(length)]
+        if vocabulary.codebooks:
+            codes = [rng.choices(range(size), k=vocabulary.codebooks) for _ in codes]
         prompt = prompt_format.prompt_ids(text, Conditioning(voice))
         yield MAIN_SET, prompt, prompt_format.completion_ids(codes)
 

@@ -17,7 +17,7 @@ from reward_server.corpora import Example
 from reward_server.errors import InputError
 from reward_server.families import PromptEncoder, encode_recordings
 from reward_server.files import cache_entry, value_digest
-from reward_server.records import Rollout
+from reward_server.records import Rollout, Token
 from reward_server.scoring import Scorer
 from training.data.texts import why_unusable
 from training.supervised.corpus import audio_digests
@@ -32,8 +32,10 @@ class ExaminedClip(NamedTuple):
 
     fault: str | None = None
     seconds: float = 0
-    codes: Sequence[int] = ()
-    speaker: Sequence[int] = ()  # the tokens by which a policy is told the voice, if it is
+    codes: Sequence[Token] = ()
+    speaker: Sequence[
+        float
+    ] = ()  # the tokens or the vector by which a policy is told the voice, if it is
     transcript: str | None = None
     error_rate: float | None = None  # None if it was not heard
 
@@ -96,7 +98,7 @@ class ClipExaminer:
 
         unread = sorted((code_keys.keys() - encoded) | (hearing_keys.keys() - heard))
         with ThreadPoolExecutor() as pool:
-            results = pool.map(_audio_or_fault, [examples[row] for row in unread])
+            results = pool.map(self._audio_or_fault, [examples[row] for row in unread])
         clips = {}
         for row, result in zip(unread, results, strict=True):
             if isinstance(result, str):
@@ -128,6 +130,13 @@ class ClipExaminer:
             return f"its text has {token[0]}, which steers the policy"
         return None
 
+    def _audio_or_fault(self, example: Example) -> Audio | str:
+        rate = getattr(self._encoder, "sample_rate", SPEECH_RATE)
+        try:
+            return Audio(read_clip(example).at(rate), rate)
+        except InputError as reason:
+            return str(reason)
+
     def _encode(self, clips: Mapping[int, Audio]) -> dict[int, Any]:
         prompts = encode_recordings(self._encoder, list(clips.values()))
         return {
@@ -155,13 +164,6 @@ def read_clip(example: Example) -> Audio:
     """Read a row's recording at its own rate. An `InputError` gives only the reason."""
     assert example.audio is not None
     return usable_prompt(example.audio.read(MAX_PROMPT_SECONDS))
-
-
-def _audio_or_fault(example: Example) -> Audio | str:
-    try:
-        return Audio(read_clip(example).at(SPEECH_RATE), SPEECH_RATE)
-    except InputError as reason:
-        return str(reason)
 
 
 def _key(*parts: object) -> bytes:

@@ -12,6 +12,7 @@ import torch
 
 from reward_server.errors import InputError
 from reward_server.files import atomic_path
+from training.policy.frames import FramePrompt, row_as_bytes, row_from_bytes
 from training.policy.prompt_format import NO_TARGET, TrainingRow
 from training.update.passes import Batch
 
@@ -33,7 +34,7 @@ class RowTable:
     @staticmethod
     def write(path: Path, rows: Iterable[tuple[str, Sequence[int], Sequence[int]]]) -> None:
         """Each row is the name of its set, its prompt and its completion."""
-        packed = ((name, *(np.array(ids, "<i4").tobytes() for ids in row)) for name, *row in rows)
+        packed = ((name, *_cells(*row)) for name, *row in rows)
         try:
             with atomic_path(path) as draft, closing(sqlite3.connect(draft)) as database, database:
                 database.execute("PRAGMA journal_mode = OFF")
@@ -45,11 +46,21 @@ class RowTable:
     def __getitem__(self, number: int) -> TrainingRow:
         query = "SELECT prompt, completion FROM rows WHERE rowid = ?"
         cells = self._database.execute(query, [number]).fetchone()
+        if cells[1] is None:
+            frames_prompt, frames = row_from_bytes(cells[0])
+            return TrainingRow(frames_prompt, frames, frames)
         prompt, completion = (np.frombuffer(cell, "<i4").tolist() for cell in cells)
         return TrainingRow(prompt, completion, completion)
 
     def close(self) -> None:
         self._database.close()
+
+
+def _cells(prompt: Sequence[int], completion: Sequence[int]) -> tuple[bytes, bytes | None]:
+    """A row of frames is all in its first cell."""
+    if isinstance(prompt, FramePrompt):
+        return row_as_bytes(prompt, completion), None
+    return np.array(prompt, "<i4").tobytes(), np.array(completion, "<i4").tobytes()
 
 
 def batch_of(rows: Sequence[TrainingRow], device: torch.device) -> Batch:

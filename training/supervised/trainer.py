@@ -130,7 +130,7 @@ class SupervisedTrainer(PolicyTrainer):
             with self._micro_batches.watching_memory():
                 return self._losses(part).sum() * processes / targets
 
-        batch = batch_of(own, self.args.device)
+        batch = self._batch(own)
         return self._micro_batches.backward(batch, share_of_loss, len(own))
 
     @torch.no_grad()
@@ -140,9 +140,14 @@ class SupervisedTrainer(PolicyTrainer):
         size = self._micro_batches.rollouts_per_pass(max(len(a) + len(b) for a, b, _ in rows))
         losses = []
         for start in range(0, len(rows), size):
-            batch = batch_of(rows[start : start + size], self.args.device)
+            batch = self._batch(rows[start : start + size])
             losses += (self._losses(batch) / batch["completion_mask"].sum(dim=1)).tolist()
         return losses
+
+    def _batch(self, rows: Sequence[TrainingRow]) -> Batch:
+        prompts, completions, targets = zip(*rows, strict=True)
+        numbered = self._forward.numbered(prompts, completions, stop=0)
+        return batch_of(list(map(TrainingRow, *numbered, targets)), self.args.device)
 
     def _losses(self, batch: Batch) -> Tensor:
         ids, mask = (

@@ -32,6 +32,7 @@ HEAD_ROW_MULTIPLE = 64  # Matrix products are several times slower at sizes that
 RECOMPUTING_SHARE = 1 / 8  # of the device's memory, which a pass's copy of the weights may take
 SOFTMAX_BYTES = 20  # for each logit
 TRANSFORMERS_BYTES_A_CHANNEL = 136  # in each layer of Qwen2.5, whose feed-forward ones are wide
+LATER_CODES_WEIGHT = 0.3  # in the supervised loss of a frame, as Qwen3-TTS's makers have it
 _FIRST_NUMBER = 1 << 20  # of those that stand for positions. It is above every tokenizer's ids.
 
 Cells = tuple[Tensor, ...]  # the rows and the columns of some of the completions' tokens
@@ -319,6 +320,14 @@ class FrameForward(PackedForward):
     ) -> TokenScores:
         first, later = self._scores(model, input_ids, attention_mask.bool(), length)
         return TokenScores(first[0] + later[0], first[1] + later[1])
+
+    def cross_entropy(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, targets: Tensor
+    ) -> Tensor:
+        """Every token is its own target. The mean loss of its later codes is weighed and added."""
+        first, later = self._scores(model, input_ids, attention_mask.bool(), targets.shape[1])
+        weight = LATER_CODES_WEIGHT / (model.predictor.codebooks - 1)
+        return -(first[0] + weight * later[0]).sum(dim=1)
 
     def memory(self) -> PassMemory:
         own = super().memory()

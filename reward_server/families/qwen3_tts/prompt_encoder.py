@@ -38,6 +38,8 @@ class FrameEncoder:
     Only a Base model has a speaker network. The prompts of any other have no speaker.
     """
 
+    sample_rate = CODEC_SAMPLE_RATE  # A recording must not be brought below it on its way here.
+
     def __init__(self, folder: Path, device: torch.device | None = None) -> None:
         self._folder = folder
         self._device = device or torch.device("cpu")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -22,8 +24,9 @@ from reward_server.families.qwen3_tts.config import (
     check_supported,
     read_model_config,
 )
-from reward_server.families.qwen3_tts.prompt_encoder import SPEAKER_PREFIX
+from reward_server.families.qwen3_tts.prompt_encoder import SPEAKER_PREFIX, FrameEncoder
 from reward_server.files import check_tensors, read_json, read_safetensors, write_json
+from training.policy.named_voices import NAMED_VOICES, VOICE_FILES, read_named_voices
 from training.policy.policy import MINI_BACKBONE, Policy, copy_losslessly, read_weights
 from training.policy.prompt_format import PromptFormat
 from training.policy.qwen3_tts.model import Talker, TalkerConfig
@@ -33,6 +36,8 @@ from training.policy.sampling import Sampling
 
 GENERATION_CONFIG = "generation_config.json"
 _MAKERS_SAMPLING = {"temperature": 0.9, "top_p": 1.0, "top_k": 50}
+_CODEC_TABLE = "talker.model.codec_embedding.weight"
+_FIRST_VOICE_ROW = 3000  # of that table, where the makers put a fine-tuned speaker
 # From our name for a tensor to the released one. `{}` stands for each of the later codebooks.
 _RENAMES = (
     (r"^model\.embed_tokens\.", "model.codec_embedding."),
@@ -59,7 +64,8 @@ class TalkerPolicy(Policy):
 
     @classmethod
     def for_family(cls, family: Family) -> type[Policy]:
-        own_format = type("OwnFormat", (TwoTrackFormat,), {"family": family})
+        own = {"family": family, "can_finetune": not family.has_own_voices}
+        own_format = type("OwnFormat", (TwoTrackFormat,), own)
         return type("OwnPolicy", (cls,), {"format_class": own_format})
 
     @classmethod
@@ -112,11 +118,36 @@ class TalkerPolicy(Policy):
         state = _released_tensors(self.model.state_dict())
         speaker = {key: each for key, each in released.items() if key.startswith(SPEAKER_PREFIX)}
         check_tensors(state | speaker, released, f"the policy, for {folder},")
-        return copy_losslessly(state, released["talker.codec_head.weight"].dtype) | speaker
+        if self._voice_names:  # The export becomes a CustomVoice model, with no speaker network.
+            assert self.source is not None
+            if not speaker:
+                raise InputError(
+                    f"{folder} cannot encode the policy's voices. Give its Base model."
+                )
+            table, speaker = state[_CODEC_TABLE].clone(), {}
+            voices = read_named_voices(self.source, FrameEncoder(folder))
+            for row, voice in enumerate(voices, _FIRST_VOICE_ROW):
+                table[row] = voice.prompt.speaker
+            state[_CODEC_TABLE] = table
+        return copy_losslessly(state, released[_CODEC_TABLE].dtype) | speaker
+
+    @property
+    def _voice_names(self) -> list[str]:
+        """The makers' code looks a name up in lower case."""
+        clips = sorted(self.source.glob(VOICE_FILES[0])) if self.source else []
+        return [clip.stem.lower() for clip in clips]
 
     def _complete_export(self, folder: Path) -> None:
-        """The makers' code takes the layout as an argument, and ignores this entry."""
-        if (mode := self.model.config.non_streaming_mode) is not None:
+        mode = self.model.config.non_streaming_mode
+        if names := self._voice_names:
+            config = read_model_config(folder)
+            config["tts_model_type"] = "custom_voice"
+            config["talker_config"]["spk_id"] = dict(zip(names, itertools.count(_FIRST_VOICE_ROW)))
+            config["talker_config"]["spk_is_dialect"] = dict.fromkeys(names, False)
+            write_json(folder / MODEL_CONFIG, config)
+            shutil.rmtree(folder / NAMED_VOICES)
+            mode = bool(mode)  # A Base model's default is not a CustomVoice model's.
+        if mode is not None:  # The makers' code takes it as an argument, and ignores this entry.
             settings = _generation_settings(folder) | {"non_streaming_mode": mode}
             write_json(folder / GENERATION_CONFIG, settings)
 

@@ -40,6 +40,7 @@ class TwoTrackFormat(PromptFormat):
 
     family: Qwen3TtsFamily = QWEN3_TTS
     needs_voice = True
+    named_voice_layout = "whole"
 
     def __init__(
         self, tokenizer: Any, released: dict[str, Any], non_streaming_mode: bool | None
@@ -47,6 +48,7 @@ class TwoTrackFormat(PromptFormat):
         self.tokenizer = tokenizer
         self.family = QWEN3_TTS.of_config(released)
         self.vocabulary = self.family.vocabulary
+        self.can_finetune = not self.family.has_own_voices
         self.first_speech_id = 0
         self.writable, self.ends = [*range(CODES), STOP_CODE], [STOP_CODE]
         self.legal = [self.writable]
@@ -109,6 +111,9 @@ class TwoTrackFormat(PromptFormat):
     def token_limits(self, text: str) -> tuple[int, int]:
         return _FEWEST_FRAMES, super().token_limits(text)[1]
 
+    def completion_ids(self, codes: Iterable[Token]) -> list[int]:
+        return [*map(Frame.of, codes), STOP_CODE]
+
     def speech_ids(self, ids: Iterable[int]) -> list[Token]:
         return [id_.codes if isinstance(id_, Frame) else (id_,) for id_ in ids]
 
@@ -133,7 +138,9 @@ class TwoTrackFormat(PromptFormat):
                 "--prompts, or in a recipe as reward.prompts."
             )
         if len(voice.speaker) not in (1, self._talker["hidden_size"]):
-            raise InputError("The voice was not encoded by the Base model that this policy is from.")
+            raise InputError(
+                "The voice was not encoded by the Base model that this policy is from."
+            )
         return voice.speaker
 
     def _thought(self, language: str | None, speaker: Tensor | str | None) -> list[int]:
