@@ -3,12 +3,13 @@ from .catalog import FAMILY_FILE_ADVICE as FAMILY_FILE_ADVICE
 from .catalog import FAMILY_NAMES as FAMILY_NAMES
 from .catalog import check_model as check_model
 from .catalog import codec_identity as codec_identity
+from .catalog import has_speaker_network as has_speaker_network
 from .catalog import load_decoder as load_decoder
 from .catalog import load_encoder as load_encoder
 from .catalog import local_model as local_model
 from .catalog import model_family as model_family
-from .catalog import model_files as model_files
 from .catalog import model_folder as model_folder
+from .catalog import speaker_digests as speaker_digests
 from .decoder import Decoder as Decoder
 from .decoder import Stream as Stream
 from .family import Family as Family

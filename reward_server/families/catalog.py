@@ -12,8 +12,8 @@ from reward_server.families.cosyvoice import COSYVOICE2, COSYVOICE3
 from reward_server.families.family import Family
 from reward_server.families.qwen3_tts import QWEN3_TTS
 from reward_server.families.spark import SPARK
-from reward_server.files.catalog import Catalog, matching_files
-from reward_server.settings import PACKAGED_FAMILIES, Settings, family_file
+from reward_server.files.catalog import Catalog
+from reward_server.settings import OWN_VOICES, PACKAGED_FAMILIES, Settings, family_file
 
 if TYPE_CHECKING:
     import torch
@@ -79,9 +79,18 @@ def local_model(model: str) -> Path | None:
     return None if model in PACKAGED_FAMILIES else _MODELS.local_path(model)
 
 
-def model_files(model: str, patterns: Sequence[str], hub: str = "auto") -> dict[str, Path]:
-    """Return those of a model's files that match, by their names in its folder."""
-    return matching_files(model_folder(model, patterns, hub), patterns)
+def speaker_digests(model: str, hub: str = "auto") -> dict[str, str]:
+    family = model_family(model, hub)
+    return family.speaker_digests(model_folder(model, family.speaker_files, hub))
+
+
+def has_speaker_network(model: str, hub: str = "auto") -> bool:
+    """Only a model that may have voices of its own has its config fetched for this."""
+    if family_file(model):
+        return False
+    return (
+        Settings(model).preset.prompts != OWN_VOICES or not model_family(model, hub).has_own_voices
+    )
 
 
 def decoder_digests(model: str, hub: str = "auto") -> dict[str, str]:

@@ -90,6 +90,11 @@ class Family:
         files = matching_files(folder, [self.marker, *self.codec_files])
         return {name: file_digest(path) for name, path in files.items()}
 
+    def speaker_digests(self, folder: Path) -> dict[str, str]:
+        """Hash its speaker network. The folder has its `speaker_files`."""
+        files = matching_files(folder, self.speaker_files)
+        return {name: file_digest(path) for name, path in files.items()}
+
     def prompting(self) -> dict[str, str]:
         """Hash whatever the user has said about how its policy is prompted."""
         return {}

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 # Relative L2 error against fp32. Rounding gives about 2e-3 in fp16 and 2e-2 in bf16; a wrong
 # mask, schedule or speaker gives 0.1 or more.
 SELF_TEST_LIMIT = 4e-2
+PROBE_TOKENS = 50
 # The tokens in one batch, prompts included. A larger batch is a few percent faster, and takes
 # memory that a small card needs for training.
 BATCH_TOKENS = {"cuda": 20000, "cpu": 8000}
@@ -168,6 +169,9 @@ class DecoderRunner:
 
     def _self_test(self, probe: Prompt) -> Parity:
         """Return the worse errors of a small and a large batch, which run on different kernels."""
+        if not len(probe.tokens):  # The voice is only a name.
+            generator = torch.Generator().manual_seed(0)
+            probe = self.exact.random_prompt(PROBE_TOKENS, generator).to(self.exact.device)
         tokens = probe.tokens.tolist()
         first_half = tokens[: len(tokens) // 2 + 1]
         small = self.parity([tokens, first_half], [probe, probe])

@@ -73,6 +73,8 @@ def test_an_untrained_export_is_the_released_folder_bit_for_bit(small, tmp_path)
         assert (tmp_path / "export" / path.relative_to(model)).read_bytes() == path.read_bytes()
     with pytest.raises(InputError, match="no stock model"):
         training.export(tmp_path / "policy", tmp_path / "stock", format="transformers")
+    with pytest.raises(InputError, match="other voices"):
+        training.export(tmp_path / "policy", tmp_path / "other", model=small("qwen3_tts_custom"))
 
     del state["talker.code_predictor.lm_head.7.weight"]
     save_file(state, model / "model.safetensors")
@@ -191,9 +193,16 @@ def test_the_other_commands(small, texts, tmp_path, capsys, monkeypatch):
     with pytest.raises(SystemExit, match="Give --prompt-audio"):
         main([*speak, base])
 
-    options = {"asr": "mini", "device": "cpu", "prompts": MINI_VOICES, "voices": 1}
-    evaluation = training.evaluate(texts, tmp_path / "eval", model=small("qwen3_tts"), **options)
-    assert len(list(evaluation.folder.rglob("*.wav"))) == len(TEXTS)
+    options = {"asr": "mini", "device": "cpu"}
+    with pytest.raises(InputError, match="Give it clips"):
+        training.evaluate(texts, tmp_path / "none", model=small("qwen3_tts"), **options)
+    for name, clips in (
+        ("qwen3_tts", {"prompts": MINI_VOICES, "voices": 1}),
+        ("qwen3_tts_custom", {}),
+    ):
+        training.evaluate(texts, tmp_path / name, model=small(name), **options, **clips)
+        rows = written_rows(tmp_path / name / "utterances.jsonl")
+        assert [row["similarity"] is not None for row in rows] == [bool(clips)] * len(TEXTS)
     groups = [str(texts), custom, "--samples=2", *HEARD]
     main(["mine", *groups, f"--output={tmp_path}/mined.jsonl"])
     with pytest.raises(SystemExit, match="cannot be written"):

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from reward_server.asr import check_recogniser, judges_only_mandarin, same_recogniser
 from reward_server.errors import InputError, SpeechGrpoError
-from reward_server.families import check_model, local_model
+from reward_server.families import check_model, has_speaker_network, local_model
 from reward_server.files import EVALUATION_FOLDER, check_output
 from reward_server.rewards import load_reward
 from reward_server.scoring import scorer_inputs
-from reward_server.settings import Settings, family_file
+from reward_server.settings import Settings
 from training.api.options import EvaluationOptions
 from training.evaluation import folder as folders
 from training.evaluation.error_files import write_error_files
@@ -116,10 +116,10 @@ class _Evaluator:
 
     @property
     def _speaker_model(self) -> str | None:
-        model = self._options.speaker_model
-        if model and family_file(model):
+        model, hub = self._options.speaker_model, self._settings.hub
+        if model and not has_speaker_network(model, hub):
             raise InputError(f"{model} has no speaker network. Try --speaker-model cosyvoice2.")
-        if not model and not family_file(self._settings.model):  # Its codec has no such network.
+        if not model and has_speaker_network(self._settings.model, hub):
             model = self._settings.model
         return None if model == "none" else model
 

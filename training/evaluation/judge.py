@@ -14,8 +14,8 @@ import numpy as np
 from reward_server.audio import MAX_SPEECH_SECONDS, SPEECH_RATE
 from reward_server.corpora import Example
 from reward_server.errors import FaultySpeechError, InputError
-from reward_server.families import model_family, model_files
-from reward_server.files import Fingerprint, file_digest
+from reward_server.families import speaker_digests
+from reward_server.files import Fingerprint
 from reward_server.limits import MAX_TEXT_CHARACTERS, check_rollout
 from reward_server.records import Rollout, RowError, Score
 from reward_server.scoring import Scorer
@@ -168,9 +168,7 @@ class LocalJudge(Judge):
         if self.recogniser:
             recogniser = self._scorer.fingerprint(["recogniser"]).parts["recogniser"]
         if self.measures_similarity:
-            model, hub = str(self._speaker_model), self._settings.hub
-            files = model_files(model, model_family(model, hub).speaker_files, hub)
-            speaker = {name: file_digest(path) for name, path in files.items()}
+            speaker = speaker_digests(str(self._speaker_model), self._settings.hub)
         return Fingerprint({"recogniser": recogniser, "speaker model": speaker})
 
     def warm_up(self) -> None:

@@ -87,7 +87,7 @@ class FrameBackbone(PolicyBackbone):
                 x, positions[fed].view(-1), slots[fed].view(-1), ()
             )
             own = slice((place - 1) * self._codes, place * self._codes)
-            logits = _logits(self._predictor, states[-len(first) :], own)
+            logits = self._predictor.logits(states[-len(first) :], own)
             codes.append(choose(logits, place))
             x = later_table[own][codes[-1]]
         return torch.stack(codes, dim=1)
@@ -107,19 +107,13 @@ class FrameBackbone(PolicyBackbone):
             scores.append(logits.log_softmax(1).gather(1, codes[:, codebook, None]))
             return codes[:, codebook]
 
-        self.complete_frames(states, choose(_logits(self, states), 0), choose)
+        self.complete_frames(states, choose(self.logits(states), 0), choose)
         return torch.cat(scores, dim=1)
 
     @torch.no_grad()
     def _narrowed_tables(self) -> list[Tensor]:
         """Return both embeddings at the predictor's width, which saves it a product a code."""
         return [self._narrow(table) for table in (self._embedding, self._predictor._embedding)]
-
-
-def _logits(backbone: PolicyBackbone, states: Tensor, columns: slice = slice(None)) -> Tensor:
-    return nn.functional.linear(
-        states.float(), backbone._head[columns].float(), backbone._head_bias[columns]
-    )
 
 
 def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
@@ -231,7 +225,7 @@ class FrameGenerator(TokenGenerator):
         positions, slots, seats, may_end, text = integers
         sampling, uniform = self._sampling, table[:, _UNIFORM:]
         states = self.backbone.hidden_states(self._next_inputs[seats], positions, slots, ())
-        logits = _logits(self.backbone, states)
+        logits = self.backbone.logits(states)
         if self._has_been_fed is not None:
             is_repeat = self._has_been_fed[seats, :-1]
             logits = penalise_repeats(logits, is_repeat, sampling.repetition_penalty)

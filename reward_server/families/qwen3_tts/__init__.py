@@ -81,12 +81,15 @@ class Qwen3TtsFamily(Family):
         )
 
     def digests(self, folder: Path) -> dict[str, str]:
-        """The speaker network shares its file with the policy, which decides no reward."""
-        from reward_server.families.qwen3_tts.prompt_encoder import speaker_digest
-
         files = matching_files(folder, self.decoder_files)
         digests = {name: file_digest(path) for name, path in files.items()}
-        return digests | {"its speaker network": speaker_digest(folder)}
+        return digests | self.speaker_digests(folder)
+
+    def speaker_digests(self, folder: Path) -> dict[str, str]:
+        """The network shares its file with the policy, which must not count."""
+        from reward_server.families.qwen3_tts.prompt_encoder import speaker_digest
+
+        return {"its speaker network": speaker_digest(folder)}
 
     def check_settings(self, settings: Settings) -> None:
         if settings.prompt_seconds is not None:

@@ -16,7 +16,7 @@ from reward_server.client.request import SpeechInput, encode_request
 from reward_server.client.tensors import RequestRow
 from reward_server.corpora import Corpus
 from reward_server.corpora.rollouts import read_rollouts, with_score
-from reward_server.families import FAMILIES, Prompt, Stream
+from reward_server.families import FAMILIES, DecoderRunner, Prompt, Stream
 from reward_server.families.qwen3_tts.config import CodecSizes
 from reward_server.families.qwen3_tts.decoder import FrameDecoder
 from reward_server.families.qwen3_tts.prompt_encoder import FrameEncoder
@@ -97,6 +97,10 @@ def test_a_clip_is_encoded_and_continued_as_its_makers_do(small, decoder):
     frames = ref["clone.streaming.frames"].tolist()
     ((audio, _),) = decoder.advance([Stream(prompt, 0)], [frames], [True])
     assert relative_error(audio[::7], ref["clone.streaming.wav"]) < 2e-5
+
+
+def test_half_precision_is_tested_without_any_clip(decoder):
+    assert DecoderRunner(decoder, "bf16", NO_VOICE).backend == "bf16"
 
 
 def test_scoring_needs_no_voices_and_each_bad_row_fails_alone(small, scorer):

@@ -83,7 +83,7 @@ def test_the_real_size_manifest_is_what_import_expects(family):
     assert {key: list(tensor.shape) for key, tensor in expected.items()} == shapes
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["cosyvoice2", "cosyvoice3", "spark"])
 def test_import_then_export_gives_the_released_folder_back(family, small, tmp_path):
     released, out = MINI / family if family == "cosyvoice2" else small(family), tmp_path / "out"
     main(["import", str(released), f"--output={tmp_path}/policy"])

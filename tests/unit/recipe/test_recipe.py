@@ -10,7 +10,7 @@ from training.recipe.schema import PACKAGED_RECIPES, load_recipe
 @pytest.mark.parametrize("name", [path.stem for path in PACKAGED_RECIPES.glob("*.toml")])
 def test_every_packaged_recipe_loads(name):
     recipe = load_recipe(name, ["data.train=texts.txt", "reward.prompts=clips"])
-    assert recipe.model == name.partition("-")[0]
+    assert f"{name}-".startswith(f"{recipe.model}-")
 
 
 def test_a_file_builds_on_a_packaged_recipe_and_set_has_the_last_word(tmp_path):

@@ -163,6 +163,8 @@ class PolicySpeech(SpeechSource):
                 prompt_text = self._front_end.transcript(prompt_text)
             return replace(asked, voice=self._loaded.encoder(audio), transcript=prompt_text)
         self._loaded.settings.prompt_source()  # This raises if there are no voices to draw from.
+        if not self._loaded.voices:
+            raise InputError("The model has no voices of its own. Give it clips, with --prompts.")
         voices = [voice for voice in self._loaded.voices if item.voice in (None, voice.name)]
         if not voices:
             return SpokenText.unscored(f"There is no voice {item.voice!r} among --prompts.")

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from reward_server.errors import InputError
-from reward_server.families import Family, model_folder
+from reward_server.families import Family, model_family, model_folder
 from reward_server.families.qwen3_tts.config import (
     CODEBOOKS,
     MODEL_CONFIG,
@@ -76,7 +76,7 @@ class TalkerPolicy(Policy):
         state = read_safetensors(folder / WEIGHTS_FILE)
         state = {key: tensor for key, tensor in state.items() if not key.startswith(SPEAKER_PREFIX)}
         expected = _expected_tensors(config)
-        check_tensors(state, _released_tensors(expected), folder / WEIGHTS_FILE)
+        check_tensors(state, released_tensors(expected), folder / WEIGHTS_FILE)
         parts = {name: [state[key] for key in _released_keys(name)] for name in expected}
         own = {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in parts.items()}
         tokenizer = TwoTrackFormat.read_tokenizer(folder)
@@ -107,6 +107,15 @@ class TalkerPolicy(Policy):
         penalty = settings.get("repetition_penalty", 1.05)
         return Sampling(**_sampling(settings, "", "do_sample"), repetition_penalty=penalty)
 
+    def check_fits(self, model: str, hub: str) -> None:
+        """A voice is known by its number among the model's, so both must have the same ones."""
+        super().check_fits(model, hub)
+        own, other = self.prompt_format.family, model_family(model, hub)
+        if (own.has_own_voices, own.own_voices()) != (other.has_own_voices, other.own_voices()):
+            raise InputError(
+                f"{model} has other voices than the policy. Give the one it came from."
+            )
+
     def with_layout(self, layout: str) -> Policy:
         config = self.model.config
         config.non_streaming_mode = layout == "whole"
@@ -115,7 +124,7 @@ class TalkerPolicy(Policy):
 
     def _released_state(self, folder: Path) -> dict[str, Tensor]:
         released = read_safetensors(folder / WEIGHTS_FILE)
-        state = _released_tensors(self.model.state_dict())
+        state = released_tensors(self.model.state_dict())
         speaker = {key: each for key, each in released.items() if key.startswith(SPEAKER_PREFIX)}
         check_tensors(state | speaker, released, f"the policy, for {folder},")
         if self._voice_names:  # The export becomes a CustomVoice model, with no speaker network.
@@ -195,7 +204,7 @@ def _released_keys(name: str) -> list[str]:
     return [name.format(book) for book in range(CODEBOOKS - 1)] if "{}" in name else [name]
 
 
-def _released_tensors(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def released_tensors(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     released: dict[str, Tensor] = {}
     for name, tensor in state.items():
         keys = _released_keys(name)
