@@ -15,6 +15,7 @@ from .decoder import Stream as Stream
 from .family import Family as Family
 from .prompt import Prompt as Prompt
 from .prompt import PromptEncoder as PromptEncoder
+from .prompt import encode_prompts as encode_prompts
 from .prompt import encode_recordings as encode_recordings
 from .runner import DecoderRunner as DecoderRunner
 from .tokens import END_OF_TEXT as END_OF_TEXT

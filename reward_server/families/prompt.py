@@ -88,6 +88,13 @@ class BatchEncoder(Protocol):
         """Return what `PromptEncoder.tokens` gives for each."""
 
 
+def encode_prompts(encoder: PromptEncoder, clips: Sequence[Audio]) -> list[Prompt]:
+    """Encode the clips together if the encoder has `prompts_of`, and otherwise one by one."""
+    if hasattr(encoder, "prompts_of"):
+        return encoder.prompts_of(clips)
+    return list(map(encoder, clips))
+
+
 def encode_recordings(encoder: PromptEncoder, clips: Sequence[Audio]) -> list[Prompt]:
     """Return at least those parts of each clip's prompt that a policy reads or writes."""
     if not isinstance(encoder, BatchEncoder):

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import hashlib
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from reward_server.audio.io import MIN_PROMPT_SECONDS, usable_prompt
+from reward_server.audio.io import MIN_PROMPT_SECONDS, Audio, usable_prompt
 from reward_server.console.progress import progress_bar
 from reward_server.corpora.clips import ClipSource, open_clip_source
 from reward_server.corpora.options import ReadOptions
 from reward_server.errors import InputError
 from reward_server.families.catalog import load_encoder, model_family
-from reward_server.families.prompt import Prompt, PromptEncoder
+from reward_server.families.prompt import Prompt, PromptEncoder, encode_prompts
 from reward_server.files.cache import cache_entry
 from reward_server.settings import MINI_VOICES, OWN_VOICES, Settings
 from reward_server.voices.bank import BANK_VERSION, Voice, VoiceBank
-from reward_server.voices.draw import VoiceDraw, audio_digest, draw_voices
+from reward_server.voices.draw import DrawnClip, VoiceDraw, audio_digest, draw_voices
 
 logger = logging.getLogger(__name__)
+
+ENCODED_AT_ONCE = 64
 
 
 def load_voice_bank(settings: Settings, device: torch.device | None = None) -> VoiceBank:
@@ -77,15 +80,18 @@ def voice_bank(
 def _encode_clips(source: ClipSource, draw: VoiceDraw, encoder: PromptEncoder) -> list[Voice]:
     voices = []
     with progress_bar("voices", len(draw.clips)) as bar:
-        for drawn in draw.clips:
-            try:
-                audio = usable_prompt(source.clips[drawn.index].read())
-            except InputError:
-                audio = None
-            if audio is None or audio_digest(audio) != drawn.digest:
-                raise InputError(
-                    f"The prompt {drawn.name} changed while the voices were read. Run it again."
-                )
-            voices.append(Voice(drawn.name, drawn.text, encoder(audio)))
-            bar.update()
+        for start in range(0, len(draw.clips), ENCODED_AT_ONCE):
+            batch = draw.clips[start : start + ENCODED_AT_ONCE]
+            prompts = encode_prompts(encoder, [_read_again(source, drawn) for drawn in batch])
+            for drawn, prompt in zip(batch, prompts, strict=True):
+                voices.append(Voice(drawn.name, drawn.text, prompt))
+            bar.update(len(batch))
     return voices
+
+
+def _read_again(source: ClipSource, drawn: DrawnClip) -> Audio:
+    with suppress(InputError):
+        audio = usable_prompt(source.clips[drawn.index].read())
+        if audio_digest(audio) == drawn.digest:
+            return audio
+    raise InputError(f"The prompt {drawn.name} changed while the voices were read. Run it again.")

@@ -139,15 +139,34 @@ def test_concurrent_requests_share_batches_and_get_the_tokens_they_get_alone(
         assert relative_error(parts[-1].audio, alone[-1].audio) < 2e-2
 
 
+def test_a_streams_chunks_are_the_same_when_its_tokens_come_many_at_a_time(speaker, monkeypatch):
+    async def streams():
+        return await asyncio.gather(*(chunks(speaker, TEXT, seed, True) for seed in range(4)))
+
+    one_by_one = asyncio.run(streams())
+    assert max(map(len, one_by_one)) > 1
+    step = TokenGenerator.step
+
+    def far_ahead(generator, most):
+        monkeypatch.setattr(generator, "_steps_ahead", 100)
+        step(generator, 100)
+
+    monkeypatch.setattr(TokenGenerator, "step", far_ahead)
+    for early, late in zip(one_by_one, asyncio.run(streams()), strict=True):
+        assert [(c.codes, c.final, c.truncated, len(c.audio)) for c in late] == [
+            (c.codes, c.final, c.truncated, len(c.audio)) for c in early
+        ]
+
+
 def test_audio_leaves_while_generating_and_a_cancelled_request_is_freed(speaker, monkeypatch):
     """Generation is held at a gate, which also shows that the loop runs while it does."""
     synthesizer, gate, step = speaker.loaded.synthesizer, threading.Event(), TokenGenerator.step
     steps = []
 
-    def gated(generator):
+    def gated(generator, most):
         steps.append(None)
         assert len(steps) < 39 or gate.wait(60)
-        step(generator)
+        step(generator, most)
 
     async def first_chunk_only():
         async with aclosing(speaker.inference_sft(TEXT * 9, "a1", stream=True, seed=0)) as outputs:

@@ -179,9 +179,8 @@ class FrameGenerator(TokenGenerator):
         self._take_steps(1)
 
     @torch.no_grad()
-    def _step_ahead(self) -> None:
-        room = min(each.max_tokens - len(each.ids) for each in self._running)
-        self._take_steps(min(self._steps_ahead, room))
+    def _step_ahead(self, steps: int) -> None:
+        self._take_steps(steps)
 
     def _feed_prompts(self, starting: Sequence[Generation]) -> None:
         """Fill the cache with each prompt, but for its last position, which is its next input."""

@@ -30,7 +30,7 @@ CACHE_TOKENS = 65536  # 0.75 GiB for a 0.5B policy
 MAX_RUNNING_SEQUENCES = 256
 PROMPT_TOKENS_PER_STEP = 8192  # a step admits no further prompt once it has this many
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)  # one CUDA graph for each size of step
-STEPS_AHEAD = 32  # that `run` queues on a GPU before it looks at what was drawn
+STEPS_AHEAD = 32  # that are queued on a GPU at most, before a look at what was drawn
 NOT_NUMBERS = "The policy's logits are not numbers. Its weights may have diverged."
 
 # A step's input is one table, so that it takes one copy to the device. It is in float64, which
@@ -169,11 +169,7 @@ class TokenGenerator:
             for generation in generations:
                 self.add(generation)
             while self.busy:
-                starting = self._admit()
-                if starting or not self._steps_ahead:
-                    self._step(starting)
-                else:
-                    self._step_ahead()
+                self.step(STEPS_AHEAD)
         finally:
             for generation in generations:
                 self.drop(generation)
@@ -181,10 +177,20 @@ class TokenGenerator:
             raise SpeechGrpoError(NOT_NUMBERS)
         return [generation.ids for generation in generations]
 
-    def step(self) -> None:
-        """Start the waiting sequences that fit, and draw one token for each running sequence."""
-        if self.busy:
-            self._step(self._admit())
+    def step(self, most: int = 1) -> None:
+        """Start the waiting sequences that fit, and draw a token for each running sequence.
+
+        If none starts, a GPU draws up to `most` tokens for each, which is quicker.
+        """
+        if not self.busy:
+            return
+        starting = self._admit()
+        room = min(each.max_tokens - len(each.ids) for each in self._running)
+        steps = min(most, self._steps_ahead, room)
+        if starting or steps <= 1:
+            self._step(starting)
+        else:
+            self._step_ahead(steps)
 
     @torch.no_grad()
     def _step(self, starting: list[Generation]) -> None:
@@ -198,14 +204,12 @@ class TokenGenerator:
         self._record_draws(generations, drawn[:, None])
 
     @torch.no_grad()
-    def _step_ahead(self) -> None:
+    def _step_ahead(self, steps: int) -> None:
         """Take several steps without waiting for any, by passing each draw on within the device.
 
         A sequence that ends on the way goes on within its own slots, and the rest is thrown away.
         """
         generations = list(self._running)
-        room = min(generation.max_tokens - len(generation.ids) for generation in generations)
-        steps = min(self._steps_ahead, room)
         device = self.backbone.device
         with on_device(device):
             tables = torch.from_numpy(self._tables_ahead(generations, steps)).to(device)

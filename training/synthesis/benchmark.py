@@ -38,6 +38,7 @@ FRAME_SAMPLING = Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05)  #
 NO_VOICE = Prompt.of_own_voice(0)
 CHECKED_ROLLOUTS = 8  # whose log-probabilities are compared with fp32's
 CHECKED_FRAMES = 64  # of each
+SENTENCE_TOKENS = 256  # A decoder that cannot stream waits for them all.
 # With voices of these lengths in tokens, a stream's first chunk takes from 28 to 52 tokens.
 VOICE_LENGTHS = (125, 126, 131, 137, 143, 149)
 
@@ -247,7 +248,9 @@ class SpeechBenchmark:
             voice = voices[length]
             conditioning = self._conditioning(voice)
             text = self._random_text()
-            request = SynthesisRequest(text, conditioning, voice, seed=[length], stream=True)
+            request = SynthesisRequest(
+                text, conditioning, voice, seed=[length], stream=True, max_tokens=SENTENCE_TOKENS
+            )
             await asyncio.sleep(0.05)  # for the cancelling of the last request to take effect
             started = time.perf_counter()
             sentence = thread.submit(request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +21,8 @@ from training.generation.sampler import PolicySampler
 from training.policy.prompt_format import Conditioning
 
 # A finished sentence waits so many steps at most for others to share its decoder batch.
-PATIENCE_STEPS = 32
+PATIENCE_STEPS = 4
+TOKENS_A_STEP = 16  # at most. A new request waits for the step that is under way.
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ class SynthesisJob:
     deliver: Callable[[Chunk | Exception], None]
     cancelled: bool = False  # Any thread may set it.
     codes: Sequence[int] = ()  # for the decoder's next call
-    steps_waited: int = 0  # since its generation ended
+    is_final: bool = False  # whether those are all of its codes
+    steps_waited: int = 0  # since they have been
     generate_seconds: float = 0.0
     decode_seconds: float = 0.0
 
@@ -116,18 +119,18 @@ class Synthesizer:
             except SpeechGrpoError as error:
                 result.append(error)
         while self.busy:
-            self.step()
+            self.step(patience=math.inf)  # Nobody hears any of it before the end.
         return results
 
-    def step(self) -> None:
-        """Generate one more token for each job, and decode the jobs that should wait no longer."""
+    def step(self, patience: float = PATIENCE_STEPS) -> None:
+        """Generate a few more tokens for each job, and decode those that should wait no longer."""
         cancelled = [job for job in self._jobs if job.cancelled]
         for job in cancelled:
             self._end(job)
-        self._generate_one_token()
+        self._generate()
 
         ready = [job for job in list(self._jobs) if self._prepare_codes(job)]
-        is_urgent = any(job.chunked or job.steps_waited > PATIENCE_STEPS for job in ready)
+        is_urgent = any(job.chunked or job.steps_waited > patience for job in ready)
         if is_urgent or not self._generator.busy:
             costs = [self.decoder.cost(job.codes, job.stream.prompt) for job in ready]
             for rows in self._runner.batches(costs):
@@ -137,30 +140,41 @@ class Synthesizer:
         for job in list(self._jobs):
             self._end(job, error)
 
-    def _generate_one_token(self) -> None:
+    def _generate(self) -> None:
+        """Stop where a stream could give its first audio. Its later chunks have time to spare."""
         generating = [job for job in self._jobs if not job.generation.done]
+        most = TOKENS_A_STEP
+        for job in generating:
+            if job.chunked and not job.stream.chunks_done:
+                needed = self.decoder.next_chunk(job.stream) or math.inf
+                most = int(min(most, needed - len(job.generation.ids)))
         started = time.perf_counter()
-        self._generator.step()
+        self._generator.step(most)
         seconds = time.perf_counter() - started
         for job in generating:
             job.generate_seconds += seconds
 
     def _prepare_codes(self, job: SynthesisJob) -> bool:
         """Bring `job.codes` up to date, and tell whether they are ready to be decoded."""
-        if not job.generation.done:
-            return job.chunked and self._prepare_next_chunk(job)
+        if not job.is_final:
+            if job.chunked and self._prepare_next_chunk(job):
+                return True
+            if not (job.generation.done and self._prepare_last_chunk(job)):
+                return False
+            job.is_final = True
         job.steps_waited += 1
-        if job.steps_waited > 1:  # An earlier step prepared them.
-            return True
-        return self._prepare_last_chunk(job)
+        return True
 
     def _prepare_next_chunk(self, job: SynthesisJob) -> bool:
-        ids = job.generation.ids
+        """The chunks are the same however many tokens have been drawn beyond them."""
+        generation = job.generation
+        ids = generation.ids[:-1] if generation.done else generation.ids
         needed = self.decoder.next_chunk(job.stream)
-        if needed is None or len(ids) < needed:
+        if needed is None or len(ids) < needed or generation.failed:
             return False
-        job.codes = self.prompt_format.vocabulary.audible(self.prompt_format.speech_ids(ids))
-        return len(job.codes) == needed
+        codes = self.prompt_format.vocabulary.audible(self.prompt_format.speech_ids(ids))
+        job.codes = codes[:needed]
+        return len(codes) >= needed
 
     def _prepare_last_chunk(self, job: SynthesisJob) -> bool:
         """Check a finished generation. If it has no usable speech, this ends the job."""
@@ -187,7 +201,7 @@ class Synthesizer:
             job.decode_seconds += time.perf_counter() - started
             if isinstance(result, RowError):
                 self._end(job, SpeechGrpoError(result.score.message))
-            elif job.generation.done:
+            elif job.is_final:
                 self._end(job, self._chunk(job, result.audio))
             else:
                 job.stream = result.stream
@@ -199,18 +213,18 @@ class Synthesizer:
         decoder = self._runner.exact if exact else self._runner.fast
         streams = [job.stream for job in jobs]
         codes = [job.codes for job in jobs]
-        final = [job.generation.done for job in jobs]
+        final = [job.is_final for job in jobs]
         with on_device(decoder.device):
             results = decoder.advance(streams, codes, final)
         return lambda: [_copy_to_host(audio, stream) for audio, stream in results]
 
     def _chunk(self, job: SynthesisJob, audio: np.ndarray, fault: str | None = None) -> Chunk:
-        generation = job.generation
+        final = job.is_final or fault is not None
         return Chunk(
             audio,
-            final=generation.done,
+            final=final,
             codes=tuple(job.codes),
-            truncated=generation.done and generation.ids[-1] not in self._ends,
+            truncated=final and job.generation.ids[-1] not in self._ends,
             generate_seconds=job.generate_seconds,
             decode_seconds=job.decode_seconds,
             fault=fault,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -99,6 +100,16 @@ class PolicyTrainer(SavingTrainer):
     _recipe: Recipe
     _rollouts_at_once: int  # that the generator's cache has room for
     _usual_limit: int  # of their tokens
+
+    def train(self, *args: Any, **options: Any) -> Any:
+        """Keep the garbage collector off all that is loaded, which it takes 0.2 s to go through."""
+        if gc.get_freeze_count():  # The program sees to this itself.
+            return super().train(*args, **options)
+        gc.freeze()
+        try:
+            return super().train(*args, **options)
+        finally:
+            gc.unfreeze()
 
     def generate(
         self,

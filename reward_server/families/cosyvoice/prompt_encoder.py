@@ -31,6 +31,7 @@ from reward_server.families.prompt import (
     long_enough,
     probe_clips,
     share_that_differs,
+    without_tf32,
 )
 from reward_server.files.checkpoints import required
 
@@ -43,8 +44,7 @@ _SMALL_NETWORK_BYTES = 2 << 20  # such as mini's, which is quick enough on a CPU
 class CosyVoiceEncoder:
     """The `PromptEncoder` of CosyVoice2 and CosyVoice3.
 
-    Its networks run on the device where they give what their files give. A prompt's speaker and
-    mel are computed on the CPU, since that is done once and then cached.
+    Its networks run on the device where they give what their files give.
     """
 
     def __init__(self, folder: Path, device: torch.device | None = None) -> None:
@@ -131,11 +131,23 @@ class CosyVoiceEncoder:
         return None
 
     def __call__(self, audio: Audio) -> Prompt:
-        speech = torch.from_numpy(audio.at(SPEECH_RATE))
-        tokens = self.tokens(speech)
-        mel = prompt_mel(torch.from_numpy(audio.at(SAMPLE_RATE)), self._config.mel_max_hz)
-        count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
-        return Prompt(tokens[:count], mel[: FRAMES_PER_TOKEN * count], self.speaker(speech))
+        return self.prompts_of([audio])[0]
+
+    def prompts_of(self, clips: Sequence[Audio]) -> list[Prompt]:
+        speech = [torch.from_numpy(audio.at(SPEECH_RATE)) for audio in clips]
+        if self._device.type == "cpu":
+            rows, speakers = list(map(self.tokens, speech)), list(map(self.speaker, speech))
+        else:
+            rows = self.tokens_of(speech)
+            with without_tf32():
+                vectors = self.speaker_vectors([clip.to(self._device) for clip in speech])
+            speakers = [vector.clone() for vector in vectors.cpu()]
+        prompts = []
+        for audio, tokens, speaker in zip(clips, rows, speakers, strict=True):
+            mel = prompt_mel(torch.from_numpy(audio.at(SAMPLE_RATE)), self._config.mel_max_hz)
+            count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
+            prompts.append(Prompt(tokens[:count], mel[: FRAMES_PER_TOKEN * count], speaker))
+        return prompts
 
 
 def _note_slow_network(path: Path, usual: str, reason: str) -> None:

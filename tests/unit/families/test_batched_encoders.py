@@ -5,8 +5,10 @@ import shutil
 import pytest
 import torch
 from own_families import CODEC, write_family
+from reference import needs_gpu
 
-from reward_server.families import load_encoder
+from reward_server.audio.io import read_audio
+from reward_server.families import encode_prompts, load_encoder
 from reward_server.families.cosyvoice.speech_tokenizer import SpeechTokenizer
 from reward_server.families.prompt import probe_clips
 from reward_server.settings import MINI, Settings
@@ -57,3 +59,12 @@ def test_a_codec_whose_batches_differ_gets_one_clip_at_a_time(is_sound, tmp_path
     encoder, clips = load_encoder(Settings(write_family(tmp_path, code=code))), probe_clips()
     assert all(map(torch.equal, encoder.tokens_of(clips), map(encoder.tokens, clips)))
     assert encoder._takes_batches == is_sound
+
+
+@needs_gpu
+def test_prompts_that_a_gpu_encodes_together_are_those_of_a_cpu():
+    clips = [read_audio(path, 30) for path in sorted(MINI.glob("voices/*.flac"))]
+    on_gpu = encode_prompts(load_encoder(Settings("mini"), torch.device("cuda")), clips)
+    for found, expected in zip(on_gpu, map(load_encoder(Settings("mini")), clips), strict=True):
+        for name, tensor in vars(expected).items():
+            torch.testing.assert_close(getattr(found, name), tensor)

@@ -15,7 +15,7 @@ import numpy as np
 from reward_server.audio import write_wav
 from reward_server.corpora import Example
 from reward_server.errors import InputError
-from reward_server.families import Prompt, model_family
+from reward_server.families import Prompt, encode_prompts, model_family
 from reward_server.files import Fingerprint, file_digest
 from reward_server.scoring import FILE_PARTS
 from reward_server.settings import Settings
@@ -63,7 +63,7 @@ class PolicySpeech(SpeechSource):
         synthesizer = self._loaded.synthesizer
         # A text's prompt is encoded once for all of its samples.
         items = {attempt.item.id: attempt.item for attempt in attempts}
-        conditionings = {item_id: self._conditioning(item) for item_id, item in items.items()}
+        conditionings = dict(zip(items, self._conditionings(list(items.values())), strict=True))
 
         results: dict[int, SpokenText] = {}
         requests: dict[int, list[SynthesisRequest]] = {}  # one for each of a text's sentences
@@ -149,19 +149,34 @@ class PolicySpeech(SpeechSource):
         own_base = Path(self._loaded.settings.model).expanduser().resolve()
         return own_base == Path(self._settings.model).expanduser().resolve()
 
-    def _conditioning(self, item: Example) -> Conditioning | SpokenText:
-        """Use the item's prompt or voice, or else draw a voice by its id. Or give a failure."""
-        try:
-            audio = item.read_prompt()
-            asked = Conditioning(instruction=item.instruction, language=item.language)
-            self._loaded.synthesizer.prompt_format.check_conditioning(asked)
-        except InputError as error:
-            return SpokenText.unscored(error)
-        if audio:
+    def _conditionings(self, items: Sequence[Example]) -> list[Conditioning | SpokenText]:
+        """Use each item's prompt, or else a voice of the bank. Or give a failure."""
+        results: dict[int, Conditioning | SpokenText] = {}
+        prompted: dict[int, Conditioning] = {}
+        clips = []
+        for number, item in enumerate(items):
+            try:
+                audio = item.read_prompt()
+                asked = Conditioning(instruction=item.instruction, language=item.language)
+                self._loaded.synthesizer.prompt_format.check_conditioning(asked)
+            except InputError as error:
+                results[number] = SpokenText.unscored(error)
+                continue
+            if not audio:
+                results[number] = self._in_a_voice(item, asked)
+                continue
             prompt_text = item.prompt_text if self._speaking.zero_shot else ""
             if self._front_end and has_front_end(item):
                 prompt_text = self._front_end.transcript(prompt_text)
-            return replace(asked, voice=self._loaded.encoder(audio), transcript=prompt_text)
+            prompted[number] = replace(asked, transcript=prompt_text)
+            clips.append(audio)
+        voices = encode_prompts(self._loaded.encoder, clips) if clips else []
+        for (number, asked), voice in zip(prompted.items(), voices, strict=True):
+            results[number] = replace(asked, voice=voice)
+        return [results[number] for number in range(len(items))]
+
+    def _in_a_voice(self, item: Example, asked: Conditioning) -> Conditioning | SpokenText:
+        """Use the item's voice, or else draw one by its id."""
         self._loaded.settings.prompt_source()  # This raises if there are no voices to draw from.
         if not self._loaded.voices:
             raise InputError("The model has no voices of its own. Give it clips, with --prompts.")
