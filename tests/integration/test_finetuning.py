@@ -160,6 +160,10 @@ def test_a_policy_that_is_told_names_learns_the_speakers(tmp_path):
         "sft.micro_batch": 1,
     }
     changes |= {"data.mix.other.source": clips_of(tmp_path / "other.jsonl", slice(6, 9))}
+    with pytest.raises(InputError, match="is told each speaker's name, and the row has none"):
+        training.finetune(
+            "mini", tmp_path / "run", SHORT | changes | {"data.mix.other.source": MINI_VOICES}
+        )
     run = training.finetune("mini", tmp_path / "run", SHORT | changes)
     names = {
         name: [row.partition(":")[0][-1] for row in rows] for name, rows in rows_of(run).items()

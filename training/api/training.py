@@ -135,7 +135,7 @@ def _train(
 ) -> None:
     """Go from the cheapest check to the export. The main process does all but the training."""
     _check_is_run_of(Recipe, folder)
-    recipe = None
+    recipe = None  # A fine-tuning is not forked. It gives the recipe of a new run.
     if point and point.run.record.is_file() and RunRecord.read(point.run).is_finetuning:
         recipe, point = recipe_after_finetuning(point, name, changes), None
     if point and folder.step > 0:

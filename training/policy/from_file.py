@@ -207,12 +207,11 @@ class FilePolicy(Policy):
 
     @classmethod
     def name_voices(cls, folder: Path, names: Sequence[str]) -> None:
-        """The first becomes the default. A prompt with no place for a name has just that voice."""
+        """The first becomes the default."""
         document = tomlkit.parse(read_text(folder / KEPT_FAMILY_FILE)).unwrap()
-        prompt = cls.format_class.family.file.prompt
-        has_names = "voice" in fields_of(prompt.plain)
-        voices = dict.fromkeys([*names, *prompt.voices] if has_names else names[:1])
-        document["prompt"]["voices"] = list(voices)
+        own = cls.format_class
+        earlier = own.family.own_voices() if own.reads_voice_names else []
+        document["prompt"]["voices"] = list(dict.fromkeys([*names, *earlier]))
         with atomic_path(folder / KEPT_FAMILY_FILE) as draft:
             draft.write_text(tomlkit.dumps(document), "utf-8")
 
@@ -221,6 +220,7 @@ class FilePolicy(Policy):
 def file_policy_class(described: FileFamily) -> type[FilePolicy]:
     class Format(FileFormat):
         family = described
+        reads_voice_names = "voice" in fields_of(described.file.prompt.plain)
         can_finetune = described.has_own_voices
         needs_transcript = "prompt_text" in fields_of(described.file.prompt.cloning)
 

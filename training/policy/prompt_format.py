@@ -57,6 +57,7 @@ class PromptFormat:
     can_interleave = False
     # The layout in which its named voices are served, if an export builds each in as one vector.
     named_voice_layout: str | None = None
+    reads_voice_names = False  # whether its prompts spell out the name of one of its own voices
     longest_sentence = 80  # in Chinese characters, that it is asked to say at one go
 
     def __init__(self, tokenizer: Any) -> None:

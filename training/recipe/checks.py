@@ -89,7 +89,7 @@ def _idle_keys(recipe: Recipe) -> Iterator[_IdleKey]:
         own = recipe.section
         sentence = f"is not below {own}.steps, so the run never reaches {own}.learning_rate"
         yield _IdleKey(f"{own}.warmup_steps", f"{own}.steps", sentence)
-    has_own_share = recipe.uses("sft.interleave") and recipe.sft.interleave
+    has_own_share = recipe.sft.interleave not in (0, Recipe().sft.interleave)
     if has_own_share and not prompt_format_of(recipe).can_interleave:
         yield _IdleKey(
             "sft.interleave", "model", "has no effect, since only CosyVoice has such rows"

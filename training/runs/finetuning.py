@@ -167,7 +167,9 @@ def _spoken_texts(recordings: list[Example], recipe: Recipe, folder: RunFolder) 
     general, speaker = text_sets(recipe), recipe.sft.speaker
     shipped = AudioSource(str(voice_clip(folder.initial_policy, speaker))) if speaker else None
     texts = [
-        replace(each, prompt_audio=shipped or each.audio or recordings[0].audio, prompt_text="")
+        replace(
+            each, prompt_audio=each.prompt_audio or shipped or each.audio or recordings[0].audio
+        )
         for each in (*recordings, *general.held_out)
     ]
     names = [MAIN_HELD_OUT] * len(recordings) + general.held_out_sets if general.held_out else []

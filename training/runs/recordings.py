@@ -10,7 +10,6 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -50,6 +49,7 @@ from training.supervised.screening import (
 logger = logging.getLogger(__name__)
 
 MISMATCH = "it does not say its transcript"
+SUSPECT_SHARE = 0.2  # of the clips, if so many are set aside for that
 VOICE_CANDIDATES = 32
 VOICE_SECONDS = (3, 10)  # of a clip that makes a good prompt
 _NAMED_GROUPS = 5
@@ -64,7 +64,7 @@ def listener_settings(record: RunRecord, *, as_judge: bool = False) -> Settings:
 
 
 def prepare_recordings(corpus: RecordedCorpus, folder: RunFolder) -> None:
-    """Fill a run's folder that has its first policy. The corpus is streamed, twice."""
+    """Fill a run's folder that has its first policy. The corpus is streamed."""
     with tempfile.TemporaryFile(dir=folder.path) as spool:
         _Preparation(corpus, RunRecord.read(folder), folder, spool).run()
 
@@ -85,7 +85,7 @@ class _Preparation:
 
     def run(self) -> None:
         self._examine()
-        usual = usual_rates(self._rates, self._speakers, self._languages)
+        usual = usual_rates(self._rates, self._sources, self._languages)
         self._is_kept = self._is_sound & ~is_mismatched(self._rates, self._units, usual)
         held_out, withheld = self._held_out()
         is_given = self._sets == self._label(MAIN_HELD_OUT)
@@ -111,23 +111,25 @@ class _Preparation:
                     text, language = row.example.text, row.language
                     self._spool.write(f"{json.dumps([text, *clip])}\n".encode())
                     rate = np.nan if clip.error_rate is None else clip.error_rate
-                    labels = row.set_name, corpus.speaker_of(row), language
+                    labels = row.set_name, corpus.speaker_of(row), row.source, language
                     numbers.extend([rate, clip.seconds, len(units(text, language))])
                     numbers.extend([_text_number(text), *map(self._label, labels)])
                 bar.update(len(rows))
-        columns = np.frombuffer(numbers).reshape(-1, 7).T
+        columns = np.frombuffer(numbers).reshape(-1, 8).T
         self._rates, self._seconds, self._units, self._texts = columns[:4]
-        self._sets, self._speakers, self._languages = columns[4:]
+        self._sets, self._speakers, self._sources, self._languages = columns[4:]
         self._is_sound = self._seconds > 0
 
     def _clips(self) -> Iterator[tuple[int, CorpusRow, ExaminedClip]]:
         self._spool.seek(0)
         rows = iter(self._corpus)
-        for number, line in enumerate(self._spool):
-            row, (text, *found) = next(rows, None), json.loads(line)
-            if row is None or row.example.text != text:
-                raise InputError("The corpus changed while it was read. Run the command again.")
-            yield number, row, ExaminedClip(*found)
+        with progress_bar("rows", self._corpus.size) as bar:
+            for number, line in enumerate(self._spool):
+                row, (text, *found) = next(rows, None), json.loads(line)
+                if row is None or row.example.text != text:
+                    raise InputError("The corpus changed while it was read. Run the command again.")
+                yield number, row, ExaminedClip(*found)
+                bar.update()
 
     def _is_of_speaker(self) -> Any:
         speaker = self._corpus.speaker
@@ -168,7 +170,7 @@ class _Preparation:
                 samples = audio.samples.clip(-1, 1)
                 write_wav(folder.held_out_list.with_name(name), samples, audio.rate)
                 bare = replace(example, voice=None, prompt_audio=None, prompt_text="", id="")
-                held_out.append({"audio": name, "speaker": corpus.speaker_of(row)} | _cells(bare))
+                held_out.append(_cells(bare) | {"audio": name, "speaker": corpus.speaker_of(row)})
             elif number in candidates:
                 voice_clips.append((_read_again(example), example.text))
         write_json_lines(folder.held_out_list, held_out)
@@ -212,15 +214,20 @@ class _Preparation:
         if unheard := int((trained & np.isnan(self._rates)).sum() * self._recipe.sft.screen):
             warnings.append(f"The recogniser could not hear {unheard} clips, which are unchecked.")
         if (is_doubtful := trained & (usual >= BADLY_HEARD)).any():
-            pairs = zip(self._speakers[is_doubtful], self._languages[is_doubtful], strict=True)
+            pairs = zip(self._sources[is_doubtful], self._languages[is_doubtful], strict=True)
             groups = [
-                f"{names[int(speaker)] or 'the speaker'} in {names[int(language)]}"
-                for (speaker, language), _ in Counter(pairs).most_common(_NAMED_GROUPS)
+                f"{names[int(source)]} in {names[int(language)]}"
+                for (source, language), _ in Counter(pairs).most_common(_NAMED_GROUPS)
             ]
             warnings.append(
                 f"The recogniser usually gets {np.median(usual[is_doubtful]):.0%} wrong for "
                 f"{', '.join(groups)}, so {is_doubtful.sum()} clips are kept almost unchecked. "
                 "Make sure that their transcripts are theirs, or give a better reward.asr."
+            )
+        if self._reasons[MISMATCH] > SUSPECT_SHARE * self._corpus.size:
+            warnings.append(
+                "Many clips do not say their transcripts. If the recogniser is at fault, name each "
+                "row's speaker in a column, or give a better reward.asr, or set sft.screen=false."
             )
         summary = {
             "clips": self._corpus.size,
@@ -267,12 +274,13 @@ class _Preparation:
 
     def _prompt_format(self) -> PromptFormat:
         """A policy that is told its voice by name first learns the names of the speakers."""
-        policy: Path = self._folder.initial_policy
-        if self._family.has_own_voices:
-            labels = list(self._labels)
-            others = [labels[int(each)] for each in np.unique(self._speakers[self._is_kept])]
-            if names := [name for name in (self._corpus.speaker, *others) if name]:
-                policy_class(self._recipe.model, self._recipe.hub).name_voices(policy, names)
+        policy = self._folder.initial_policy
+        kind, labels = policy_class(self._recipe.model, self._recipe.hub), list(self._labels)
+        names = [self._corpus.speaker] if self._corpus.speaker else []
+        if kind.format_class.reads_voice_names:
+            names += [labels[int(each)] for each in np.unique(self._speakers[self._is_kept])]
+        if names and self._family.has_own_voices:
+            kind.name_voices(policy, names)
         return read_prompt_format(policy)
 
 
@@ -289,10 +297,9 @@ def _text_number(text: str) -> int:
 
 
 def _cells(example: Example) -> dict[str, Any]:
-    """The list names the speaker itself, and has only what JSON can hold."""
-    plain = (str, int, float, bool)
+    """Return those of its columns that JSON can hold."""
     cells = example.as_row().items()
-    return {name: cell for name, cell in cells if isinstance(cell, plain) and name != "speaker"}
+    return {name: cell for name, cell in cells if isinstance(cell, str | int | float)}
 
 
 def _listed(example: Example, clip: ExaminedClip) -> dict[str, Any]:

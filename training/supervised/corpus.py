@@ -16,7 +16,7 @@ from reward_server.errors import InputError
 from reward_server.scoring import Scorer
 from reward_server.settings import Settings
 from reward_server.text import language_of
-from training.data.columns import check_instructions
+from training.data.columns import check_instructions, check_prompts
 from training.data.splits import MAIN_HELD_OUT, MAIN_SET, Split, named_options, text_sets
 from training.recipe.checks import prompt_format_of
 from training.recipe.judge import naming_the_key
@@ -42,6 +42,12 @@ class CorpusRow(NamedTuple):
         fields = {name.strip().lower(): cell for name, cell in self.example.fields.items()}
         cells = (self.example.voice, *map(fields.get, SPEAKER_COLUMNS))
         return next((str(cell) for cell in cells if cell not in (None, "")), "")
+
+    @property
+    def source(self) -> str:
+        """Who is likely to speak it. A corpus that names nobody often has a folder for each."""
+        path = self.example.audio.path if self.example.audio else None
+        return self.speaker or str(path.parent if path else self.set_name)
 
     @property
     def language(self) -> str:
@@ -75,9 +81,12 @@ class RecordedCorpus:
         """Read every row, and hash every recording. Raise for what would stop the run later."""
         corpora, prompt_format = _open_corpora(recipe), prompt_format_of(recipe)
         general = text_sets(recipe)
+        check_prompts(general.held_out)
+        check_instructions(general.held_out, prompt_format)
         digest = hashlib.sha256(general.fingerprint.encode())
         speakers: Counter[str] = Counter()
         by_language: dict[str, list[Example]] = {}
+        nameless: dict[str, CorpusRow] = {}  # the first of each set
         size = 0
         for name, corpus in corpora.items():
             has_audio = False
@@ -89,6 +98,8 @@ class RecordedCorpus:
                     digest.update(ascii((name, example.text, audio, manner)).encode())
                     has_audio |= example.audio is not None
                     speakers[row.speaker] += name == MAIN_SET
+                    if not row.speaker:
+                        nameless.setdefault(name, row)
                     if name in (MAIN_SET, MAIN_HELD_OUT):
                         texts = by_language.setdefault(row.language, [])
                         if len(texts) < SAMPLED_TEXTS:
@@ -110,7 +121,14 @@ class RecordedCorpus:
             )
         heard = _heard_languages(recipe, by_language)
         sample = [text for code in heard for text in by_language[code]] + general.held_out
-        return cls(corpora, size, digest.hexdigest(), speaker, named, set(heard), sample, general)
+        read = cls(corpora, size, digest.hexdigest(), speaker, named, set(heard), sample, general)
+        for row in nameless.values():
+            if prompt_format.reads_voice_names and not read.speaker_of(row):
+                raise InputError(
+                    f"{row.example.place}: this model is told each speaker's name, and the row has "
+                    "none. Give it a column speaker, or name all of data.train with sft.speaker."
+                )
+        return read
 
 
 def in_chunks(items: Iterable[Item]) -> Iterator[list[Item]]:

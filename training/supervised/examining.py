@@ -125,7 +125,7 @@ class ClipExaminer:
         if example.audio is None:
             return "its row holds no audio"
         if reason := why_unusable(example, LONGEST_TEXT):
-            return f"its text is one {reason}".replace("one too long", "too long")
+            return f"its text cannot be used ({reason})"
         if token := self._own_tokens.search(example.text + example.instruction):
             return f"its text has {token[0]}, which steers the policy"
         return None
