@@ -215,6 +215,8 @@ def test_a_run_is_not_mixed_with_other_recordings_or_with_grpo(run, corpus, tmp_
         training.finetune(run, settings={"data.train": copy / "list.jsonl", "sft.steps": 6})
     with pytest.raises(InputError, match=r"sft\.learning_rate was"):
         training.finetune(run, settings={"sft.learning_rate": 1})
+    with pytest.raises(InputError, match="which the run reads as its data"):
+        training.finetune("mini", copy / "run", {"data.train": copy})
     with pytest.raises(InputError, match="holds a run of `finetune`"):
         training.train(run)
     with pytest.raises(InputError, match=r"no effect in `train`\. Give grpo\.steps"):

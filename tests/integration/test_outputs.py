@@ -66,6 +66,13 @@ OUTPUTS = {
         FOLDER,
         ("recipe/mine.toml", "texts/texts.txt", *SCORER_INPUTS),
     ),
+    "finetune": Output(
+        "speech-grpo finetune recipe/mine.toml --set=data.train=voices/list.jsonl "
+        "--set=reward.reward=reward/mine.toml",
+        "--output",
+        FOLDER,
+        ("recipe/mine.toml", "voices/list.jsonl", "reward/mine.toml"),
+    ),
     "evaluate": Output(
         f"speech-grpo evaluate set/meta.lst {ON_MINI} --reward=reward/mine.toml",
         "--output",

@@ -55,7 +55,10 @@ def check_run_output(
         return
     output = Path(os.path.realpath(folder.path))
     prompts = Path(settings.prompts).expanduser() if settings.prompts else None
-    for key, path in (*_local_models(recipe), ("reward.prompts", prompts)):
+    read = [*_local_models(recipe), ("reward.prompts", prompts)]
+    if recipe.uses("data.audio_column"):  # The run's own clips would join a folder of recordings.
+        read += [("data", Path(source).expanduser()) for source in recipe.data.sources()]
+    for key, path in read:
         if path and output.is_relative_to(os.path.realpath(path)):
             raise InputError(
                 f"--output {folder.path} is inside {path}, which the run reads as its {key}. "
