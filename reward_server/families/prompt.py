@@ -90,7 +90,7 @@ class BatchEncoder(Protocol):
 
 def encode_prompts(encoder: PromptEncoder, clips: Sequence[Audio]) -> list[Prompt]:
     """Encode the clips together if the encoder has `prompts_of`, and otherwise one by one."""
-    if hasattr(encoder, "prompts_of"):
+    if clips and hasattr(encoder, "prompts_of"):
         return encoder.prompts_of(clips)
     return list(map(encoder, clips))
 

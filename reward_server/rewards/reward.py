@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from reward_server.asr.transcription import Transcription
 from reward_server.audio.pitch import pitch_range
@@ -119,6 +120,11 @@ class Reward:
             for row, value in zip(asking, values, strict=True):
                 if not isinstance(value, RowError):
                     row.measured[name] = value
+        with ThreadPoolExecutor() as threads:
+            ranges = threads.map(pitch_range, [row.speech_on_host for row in asking])
+        for row, semitones in zip(asking, ranges, strict=True):
+            if semitones is not None:
+                row.measured["pitch_range"] = semitones
 
     def score(self, row: HeardRow) -> Score:
         """Run the other terms, and combine them all, or raise `RowError`."""
@@ -165,9 +171,6 @@ def _measures(row: HeardRow) -> dict[str, float]:
         measures["similarity"] = row.measured["speaker"]
     if "quality" in row.measured:
         measures["quality"] = opinion_score(row.measured["quality"])
-    if (
-        row.speech_on_host is not None
-        and (semitones := pitch_range(row.speech_on_host)) is not None
-    ):
-        measures["pitch_range"] = semitones
+    if "pitch_range" in row.measured:
+        measures["pitch_range"] = row.measured["pitch_range"]
     return measures

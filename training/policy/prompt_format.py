@@ -161,7 +161,8 @@ class PromptFormat:
 
     def speech_ids(self, ids: Iterable[int]) -> list[Token]:
         """Convert the tokenizer's ids to the vocabulary's."""
-        return [self._speech_ids.get(id_, self.vocabulary.not_speech) for id_ in ids]
+        known, not_speech = self._speech_ids, self.vocabulary.not_speech
+        return [known.get(id_, not_speech) for id_ in ids]
 
     def rollout(self, text: str, ids: Sequence[int], **fields: Any) -> Rollout:
         """Make a rollout of the tokenizer's ids, ignoring any that follow the end of the turn."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
@@ -134,7 +135,8 @@ class CosyVoiceEncoder:
         return self.prompts_of([audio])[0]
 
     def prompts_of(self, clips: Sequence[Audio]) -> list[Prompt]:
-        speech = [torch.from_numpy(audio.at(SPEECH_RATE)) for audio in clips]
+        with ThreadPoolExecutor() as threads:
+            speech, mels = zip(*threads.map(self._speech_and_mel, clips), strict=True)
         if self._device.type == "cpu":
             rows, speakers = list(map(self.tokens, speech)), list(map(self.speaker, speech))
         else:
@@ -143,11 +145,14 @@ class CosyVoiceEncoder:
                 vectors = self.speaker_vectors([clip.to(self._device) for clip in speech])
             speakers = [vector.clone() for vector in vectors.cpu()]
         prompts = []
-        for audio, tokens, speaker in zip(clips, rows, speakers, strict=True):
-            mel = prompt_mel(torch.from_numpy(audio.at(SAMPLE_RATE)), self._config.mel_max_hz)
+        for tokens, mel, speaker in zip(rows, mels, speakers, strict=True):
             count = min(len(tokens), len(mel) // FRAMES_PER_TOKEN)
             prompts.append(Prompt(tokens[:count], mel[: FRAMES_PER_TOKEN * count], speaker))
         return prompts
+
+    def _speech_and_mel(self, audio: Audio) -> tuple[Tensor, Tensor]:
+        mel = prompt_mel(torch.from_numpy(audio.at(SAMPLE_RATE)), self._config.mel_max_hz)
+        return torch.from_numpy(audio.at(SPEECH_RATE)), mel
 
 
 def _note_slow_network(path: Path, usual: str, reason: str) -> None:

@@ -1,7 +1,7 @@
 """How each of a step's matrix products is shared among the GPU's multiprocessors.
 
-The plans were timed on an H200, with a policy of CosyVoice's size. Large tiles do better than one
-would expect: programs that start early take whatever room is free, and small ones crowd together.
+The plans were timed on an H100 or H200, with a policy of CosyVoice's size. Large tiles do better
+than one would expect, since small programs that start early crowd together wherever there is room.
 """
 
 from __future__ import annotations
@@ -73,12 +73,12 @@ _BY_MOST_ROWS = {
     64: Plans(
         qkv=Plan(16, 0, 128, 4, 4, at_once=True, transposed=True),
         attend=_FEW_ROWS_ATTEND,
-        project=Plan(32, 64, 128, 4, 4, at_once=True, transposed=True),
+        project=Plan(16, 64, 128, 4, 4, part=512, at_once=True, transposed=True),
         expand=Plan(64, 128, 64, 4, 6),
         contract=Plan(64, 64, 64, 4, 8, part=576),
         head=Plan(64, 128, 64, 4, 6),
     ),
-    256: Plans(
+    128: Plans(
         qkv=Plan(32, 0, 128, 8, 4, at_once=True, transposed=True),
         attend=_MANY_ROWS_ATTEND,
         project=Plan(32, 64, 128, 4, 4, at_once=True, transposed=True),
@@ -87,6 +87,9 @@ _BY_MOST_ROWS = {
         head=Plan(128, 128, 64, 8, 5),
     ),
 }
+_BY_MOST_ROWS[256] = _BY_MOST_ROWS[128]._replace(
+    qkv=Plan(64, 0, 128, 4, 4, transposed=True), expand=Plan(128, 128, 64, 8, 3)
+)
 _LARGE = Plan(128, 128, 64, 8, 3)
 _FOR_PROMPTS = Plans(_LARGE, _MANY_ROWS_ATTEND, _LARGE, _LARGE, _LARGE, _LARGE)
 
