@@ -28,17 +28,23 @@ def check_scorer(asked: Settings, given_rollouts: Sequence[Rollout] = ()) -> lis
     asked = with_shortcuts_read(asked)
     settings = replace(asked, **asdict(Shortcuts()))
     family = model_family(settings.model, settings.hub)
-    if settings.prompts == MINI_VOICES and not family.encodes:
-        _ = Scorer.from_settings(replace(settings, prompts=None)).token2wav
-        print("The codec decodes random codes. It has no encode, and so no round trip.")
-        return []
+    has_round_trip = family.encodes or settings.prompts != MINI_VOICES
+    if not has_round_trip:
+        settings = replace(settings, prompts=None)
     scorer = Scorer.from_settings(settings)
-    voices = load_voice_bank(settings).voices[: settings.voices]  # A saved bank is read whole.
+    scorer.token2wav.runner.with_shortcuts(asked.given_shortcuts)  # It refuses any that it lacks.
     failures = _check_self_test(scorer)
-    clips = clip_rollouts(scorer, voices)
-    failures += _check_round_trip(scorer, clips)
+    rollouts = given_rollouts
+    if has_round_trip:
+        voices = load_voice_bank(settings).voices[: settings.voices]  # A saved bank is read whole.
+        clips = clip_rollouts(scorer, voices)
+        failures += _check_round_trip(scorer, clips)
+        rollouts = rollouts or groups_with_mistakes(clips, family.vocabulary.frame)
+    else:
+        print("The codec decodes random codes. It has no encode, and so no round trip.")
+        if not rollouts:
+            return failures
 
-    rollouts = given_rollouts or groups_with_mistakes(clips, family.vocabulary.frame)
     reference = ScoringTrial.run(scorer, rollouts)
     backend = scorer.token2wav.runner.backend
     flow_steps = scorer.token2wav.runner.exact.steps

@@ -369,3 +369,14 @@ def test_a_folder_from_another_trainer_is_exported_and_its_reward_is_timed(tmp_p
     main(["export", f"{tmp_path}/model", f"--model={family}", f"--output={tmp_path}/export"])
     reward_server(["bench", f"--model={tmp_path}/export", "--groups=1", *HEARD_BY_MINI])
     assert "4 rollouts" in capsys.readouterr().out
+
+
+def test_a_codec_that_cannot_encode_is_checked_on_given_rollouts(tmp_path, capsys):
+    family = write_family(tmp_path, code=CODEC.partition("    def encode")[0])
+    check = ["check", f"--model={family}", "--asr=mini"]
+    rows = [json.dumps({"text": "你好。", "code": [n, 2, 3] * 9}) for n in range(4)]
+    (tmp_path / "rollouts.jsonl").write_text("\n".join(rows))
+    reward_server([*check, f"--rollouts={tmp_path}/rollouts.jsonl"])
+    assert "no round trip.\n\nRewards of 4 rollouts" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="leave out --flow-steps"):
+        reward_server([*check, "--flow-steps=2"])

@@ -73,10 +73,14 @@ def lora_config(model: Any, rank: int) -> Any:
         return None
     from peft import LoraConfig
 
+    left_out = [model.get_output_embeddings()]
+    for mixer in (module for module in model.modules() if hasattr(module, "conv1d")):
+        # Mamba reads these layers' weights directly, and so would pass an adapter by.
+        left_out += [getattr(mixer, name, None) for name in ("x_proj", "dt_proj", "out_proj")]
     layers = [
         name
         for name, module in model.named_modules()
-        if type(module) in (torch.nn.Linear, Conv1D) and module is not model.get_output_embeddings()
+        if type(module) in (torch.nn.Linear, Conv1D) and module not in left_out
     ]
     if writes_frames(model):  # The generator merges no adapter but those of a transformer's layers.
         trained = ("model", "predictor") if trains_predictor(model) else ("model",)

@@ -18,6 +18,7 @@ from training.policy.folders import read_policy
 from training.policy.sampling import Sampling
 from training.update import forward
 from training.update.parity import gradient_errors
+from training.update.policy_trainer import lora_config
 
 CPU = torch.device("cpu")
 GREEDY = Sampling(top_k=1)
@@ -52,13 +53,17 @@ def test_each_token_is_transformers_best_for_its_place(architecture, device, tmp
     policy = read_policy(write_family(tmp_path, architecture, frame=3))
     model = policy.model.to(device).train()
     sampling = Sampling(top_k=1, repetition_penalty=1.5)
-    own = TokenGenerator(model, policy.prompt_format, sampling, model.device, cache_tokens=160)
+    # Rounding changes this model's choice of experts, in transformers' own passes too.
+    half = device == "cuda" and architecture != "qwen3_moe"
+    own = TokenGenerator(
+        model, policy.prompt_format, sampling, model.device, half=half, cache_tokens=160
+    )
     assert isinstance(own.backbone, backbone.PolicyBackbone) == (architecture in FAST)
     prompts = prompts_of(policy)
     written = own.run([Generation(p, 0, 12 + 3 * n, 99) for n, p in enumerate(prompts)])
     assert model.training
     for prompt, ids in zip(prompts, written, strict=True):
-        assert shortfall(policy, prompt, ids, 1.5) <= (1e-4 if device == "cpu" else 0.3)
+        assert shortfall(policy, prompt, ids, 1.5) <= (0.3 if half else 1e-4)
     if "llama" in architecture:
         assert max(shortfall(policy, *pair) for pair in zip(prompts, written, strict=True)) > 0.3
 
@@ -73,8 +78,9 @@ def test_gradients_are_those_of_transformers(architecture, lora, device, tmp_pat
     prompts[3] = prompts[2]
     own = TokenGenerator(model, policy.prompt_format, Sampling(), model.device)
     completions = own.run([Generation(prompt, n, 20) for n, prompt in enumerate(prompts)])
-    if lora and architecture != "mamba":
-        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    if lora:
+        config = lora_config(model, 8)
+        config.init_lora_weights = False
         model = peft.get_peft_model(model, config).eval()
     dtype = product_type(model.config, model.device, half=True)
     errors = gradient_errors(model, legal, dtype, prompts, completions)
