@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 import soundfile
 import torch
+from aiohttp.test_utils import TestClient, TestServer
 from reference import assert_same
 from safetensors.torch import load_file, save_file
 
@@ -18,6 +19,7 @@ from reward_server.commands.main import main as reward_server
 from reward_server.corpora import Corpus
 from reward_server.families import Prompt, load_encoder
 from reward_server.files import written_rows
+from reward_server.rewards.terms.dnsmos import Dnsmos
 from reward_server.settings import MINI, MINI_VOICES, Settings
 from training.commands.main import main
 from training.policy.folders import read_policy
@@ -25,12 +27,19 @@ from training.policy.prompt_format import Conditioning
 from training.runs.folder import RunFolder
 from training.supervised.rows import RowTable
 from training.synthesis import AsyncSpeaker
+from training.synthesis.speech_route import speech_application
 
 TEXTS = ["今天天气很好。", "他不喜欢吃鱼。", "你想喝什么？", "我在家里看书。"]
 CLIP = MINI / "voices/c1.flac"
 HEARD = ["--asr=mini", "--device=cpu", "--hub=huggingface"]
 # Random weights say nothing, so a term that tells their rollouts apart gives the gradient.
 TERM = "def loudness(audio, **_):\n    return float(abs(audio).mean())\n"
+
+
+@pytest.fixture(autouse=True)
+def without_slow_extras(monkeypatch):
+    monkeypatch.setattr("training.runs.run.write_plot", Mock())
+    monkeypatch.setattr(Dnsmos, "__call__", lambda _, clips: [3.0] * len(clips))
 
 
 @pytest.fixture
@@ -124,7 +133,6 @@ def test_a_recipe_that_cannot_work_is_refused(small, texts, model, changes, word
 
 
 def test_a_fine_tuned_speaker_becomes_a_named_voice(small, tmp_path, monkeypatch):
-    monkeypatch.setattr("training.runs.run.write_plot", Mock())
     model, run = small("qwen3_tts"), tmp_path / "run"
     settings = {"data.train": MINI_VOICES, "sft.speaker": "Lin", "sft.screen": False}
     settings |= {"sft.steps": 2, "sft.clips_per_step": 2, "sft.learning_rate": 1e-3}
@@ -158,7 +166,15 @@ def test_a_fine_tuned_speaker_becomes_a_named_voice(small, tmp_path, monkeypatch
     with torch.no_grad():
         expected = policy.model.log_probs(prompt, completion)
         assert (export.model.log_probs(named, completion) - expected).abs().max() < 1e-5
-    assert AsyncSpeaker(run / "export", device="cpu").list_available_spks() == ["lin"]
+
+    async def serve_a_request():
+        application = speech_application(AsyncSpeaker(run / "export", device="cpu"), None, 1)
+        async with TestClient(TestServer(application)) as client:
+            request = {"input": "好", "voice": "lin", "response_format": "pcm", "language": "zh"}
+            return await (await client.post("/v1/audio/speech", json=request)).read()
+
+    monkeypatch.setattr("training.policy.prompt_format._SPARE_SECONDS", 0)
+    assert len(asyncio.run(serve_a_request())) == 13 * 1920 * 2
 
 
 def test_a_stream_adds_up_to_the_whole_and_a_transcript_continues_the_clip(small, monkeypatch):
@@ -187,6 +203,8 @@ def test_the_other_commands(small, texts, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("training.policy.prompt_format._SECONDS_A_CHARACTER", 0.05)
     monkeypatch.setattr("training.update.policy_trainer.token_limit", lambda *_: 3)
     base, custom = (f"--model={small(name)}" for name in ("qwen3_tts", "qwen3_tts_custom"))
+    reward_server(["voices", custom])
+    assert capsys.readouterr().out == "ada\nbo\n"
     speak = ["speak", TEXTS[0], f"--output={tmp_path}/a.wav", "--device=cpu"]
     main([*speak, custom, "--voice=bo", "--instruction=Whisper."])
     assert soundfile.info(tmp_path / "a.wav").frames == 5 * 1920

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +32,7 @@ from reward_server.families.qwen3_tts.vocoder import (
 from reward_server.families.renaming import ReleasedKeys, Renames, apply_renames, load_renamed
 from reward_server.files.checkpoints import read_safetensors
 from reward_server.runtime.batching import packed_batches
+from reward_server.runtime.devices import is_large_gpu
 from reward_server.runtime.packing import Packing
 from reward_server.runtime.spare_time import between_steps
 
@@ -195,24 +196,30 @@ class FrameDecoder(Decoder):
                     with_context = frames[max(first - CONTEXT_FRAMES, 0) : end]
                     segments.append(_Segment(row, with_context, end - max(first, start)))
 
-        audio: dict[int, Tensor] = {}
-        costs = [_FRAME_COST * (segment.kept + REACH_FRAMES) for segment in segments]
-        for batch in packed_batches(costs, VOCODER_FRAMES[self.device.type]):
-            audio.update(zip(batch, self._decode([segments[n] for n in batch]), strict=True))
-            between_steps(self.device)
-        pieces = [[rows[0].new_zeros(0)] for _ in rows]
-        for number, segment in enumerate(segments):
-            pieces[segment.row].append(audio[number])
-        return [torch.cat(own) for own in pieces]
-
-    def _decode(self, segments: Sequence[_Segment]) -> list[Tensor]:
-        """The vocoder, which is nearly all the work, takes only what the kept frames depend on."""
-        packing = Packing.of([len(each.frames) for each in segments], GAP_FRAMES, self.device)
-        x = packing.pack([each.frames for each in segments]).to(self.pre_conv.bias.dtype)
-        latents = packing.unpack(self.pre_transformer(self.pre_conv(x, packing), packing))
+        budget = VOCODER_FRAMES[self.device.type] * (3 if is_large_gpu(self.device) else 1)
+        latents = self._packed(self._latents, [each.frames for each in segments], budget)
+        # The vocoder, which is nearly all the work, takes only what the kept frames depend on.
         latents = [
             own[-each.kept - REACH_FRAMES :] for own, each in zip(latents, segments, strict=True)
         ]
-        packing = Packing.of([len(own) for own in latents], GAP_FRAMES, self.device)
-        samples = packing.unpack(self.vocoder(packing.pack(latents), packing))
-        return [own[-each.kept :].flatten() for own, each in zip(samples, segments, strict=True)]
+        samples = self._packed(self.vocoder, latents, budget // _FRAME_COST)
+        pieces = [[rows[0].new_zeros(0)] for _ in rows]
+        for segment, own in zip(segments, samples, strict=True):
+            pieces[segment.row].append(own[-segment.kept :].flatten())
+        return [torch.cat(own) for own in pieces]
+
+    def _latents(self, x: Tensor, packing: Packing) -> Tensor:
+        x = self.pre_conv(x.to(self.pre_conv.bias.dtype), packing)
+        return self.pre_transformer(x, packing)
+
+    def _packed(
+        self, network: Callable[[Tensor, Packing], Tensor], rows: Sequence[Tensor], budget: int
+    ) -> list[Tensor]:
+        """Run the network on each row, in batches of up to `budget` frames."""
+        results: dict[int, Tensor] = {}
+        for batch in packed_batches([len(row) for row in rows], budget):
+            packing = Packing.of([len(rows[n]) for n in batch], GAP_FRAMES, self.device)
+            outputs = network(packing.pack([rows[n] for n in batch]), packing)
+            results.update(zip(batch, packing.unpack(outputs), strict=True))
+            between_steps(self.device)
+        return [results[n] for n in range(len(rows))]
