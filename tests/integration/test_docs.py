@@ -27,7 +27,8 @@ PAGES = [
 PROGRAMS = {"reward-server": reward_server, "speech-grpo": speech_grpo}
 # Only parsed here. Tests of their own start servers, and verl makes the folder `merged`. So are the
 # recipes' `check` and `evaluate`, which repeat the README's, and those that need Piper's speech.
-# test_own_model.py runs those of a family file, and test_qwen3_tts.py those of Qwen3-TTS. The first `finetune` repeats its recipe's.
+# test_own_model.py runs those of a family file, and test_qwen3_tts.py those of Qwen3-TTS.
+# The first `finetune` repeats its recipe's.
 NOT_RUN = re.compile(
     r" serve | soak |--ray-address|:8091|export merged|whisper-small|runs/english|own-model|my-tts"
     r"|=recordings/|llasa|orpheus|qwen3-tts"

@@ -87,7 +87,8 @@ class PolicyBackbone:
         self, embedded: Tensor, positions: Tensor, slots: Tensor, prompts: Sequence[int]
     ) -> Tensor:
         """Feed fp32 embeddings, which are overwritten, and return the last norm of each."""
-        layout = ops.TokenLayout(positions, slots, *self._architecture.rotation(positions), prompts)
+        rotation = self._architecture.rotation(positions)
+        layout = ops.TokenLayout(positions, slots, *rotation, prompts, self.longest_sequence)
         x = self._residual(embedded, self._architecture.epsilon, self.dtype)
         for layer, cache in zip(self._layers, self._cache, strict=True):
             x.add_product(x.attend(layer, layout, cache), layer.project, layer.project_bias)

@@ -52,6 +52,7 @@ class FrameBackbone(PolicyBackbone):
         later_rows = range((self._codebooks - 1) * self._codes)
         slots = max(GRAPH_TOKENS) * self._codebooks
         self._predictor = PolicyBackbone(model.predictor, later_rows, device, half, slots)
+        self._predictor.longest_sequence = self._codebooks
         self._text, self._narrow = (_on(device, each) for each in _modules(model))
         self._narrowed = self._narrowed_tables()
 

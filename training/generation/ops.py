@@ -35,6 +35,7 @@ class TokenLayout:
     cos: Tensor  # [rows, head width / 2]
     sin: Tensor
     prompt_lengths: Sequence[int]
+    longest: int | None = None  # that any sequence can ever be
 
     @cached_property
     def history(self) -> tuple[Tensor, Tensor]:

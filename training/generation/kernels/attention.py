@@ -13,6 +13,7 @@ from training.generation.kernels.overlap import await_inputs, let_next_start, ov
 from training.generation.kernels.plans import plans_for
 from training.generation.ops import TokenLayout
 
+SHORT_TILING = {"KEYS": 16, "num_warps": 4, "num_stages": 1}  # for the codes of one frame
 LOW_MEMORY_TILING = {"KEYS": 64, "num_warps": 4, "num_stages": 2}
 
 
@@ -73,11 +74,12 @@ def _attend(
 def attend(queries: Tensor, layout: TokenLayout, cache: Tensor) -> Tensor:
     rows, heads, head_width = queries.shape
     kv_heads = cache.shape[2]
+    is_short = layout.longest is not None and layout.longest <= SHORT_TILING["KEYS"]
     out = queries.new_empty(rows, heads * head_width)
     launch(
         _attend,
         lambda _: (rows, kv_heads),
-        (plans_for(rows).attend, LOW_MEMORY_TILING),
+        (SHORT_TILING if is_short else plans_for(rows).attend, LOW_MEMORY_TILING),
         *(queries, layout.slots, layout.positions, cache, out),
         HEADS=heads,
         KV_HEADS=kv_heads,
