@@ -28,6 +28,7 @@ from training.update.saving import SavingTrainer
 # The generator's cache has room for a usual prompt beside each rollout, and for one long prompt.
 USUAL_PROMPT_TOKENS = 256
 LONGEST_PROMPT_TOKENS = 8192
+PARTIAL_COLLECTIONS = 1000  # of garbage, for each full one. Python's own number is 10.
 
 
 class OneGpuArguments(TrainingArguments):
@@ -106,14 +107,13 @@ class PolicyTrainer(SavingTrainer):
     _usual_limit: int  # of their tokens
 
     def train(self, *args: Any, **options: Any) -> Any:
-        """Keep the garbage collector off all that is loaded, which it takes 0.2 s to go through."""
-        if gc.get_freeze_count():  # The program sees to this itself.
-            return super().train(*args, **options)
-        gc.freeze()
+        """Collect all garbage only seldom. It takes 0.2 s, and would come every few steps."""
+        thresholds = gc.get_threshold()
+        gc.set_threshold(*thresholds[:2], PARTIAL_COLLECTIONS)
         try:
             return super().train(*args, **options)
         finally:
-            gc.unfreeze()
+            gc.set_threshold(*thresholds)
 
     def generate(
         self,
