@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from reward_server.runtime import launch
+from reward_server.runtime import is_hopper, launch
 from training.generation.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
 from training.generation.kernels.plans import Plan, plans_for
 from training.generation.ops import TokenLayout
@@ -188,6 +188,8 @@ def _launch(
     (rows, depth), outputs = x.shape, weight.shape[0]
     grid = triton.cdiv(rows, plan.rows), triton.cdiv(outputs, plan.columns), parts
     constants |= {"DEPTH": depth, "PARTS": parts, **overlapping(x.device)}
+    # Only Hopper gains by it, and Triton cannot compile it for a B200.
+    plan = plan._replace(transposed=plan.transposed and is_hopper(x.device))
     tilings = plan.tilings(triton.cdiv(depth, parts))
     launch(kernel, lambda _: grid, tilings, x, weight, rows, *args, **constants)
 
