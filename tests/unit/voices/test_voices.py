@@ -73,8 +73,8 @@ def test_the_draw_follows_the_seed(load):
 
 
 def test_a_clip_is_encoded_once_until_it_changes(tmp_path, load, monkeypatch):
-    calls, encode = [], CosyVoiceEncoder.__call__
-    monkeypatch.setattr(CosyVoiceEncoder, "__call__", lambda *a: calls.append(1) or encode(*a))
+    calls, encode = [], CosyVoiceEncoder.prompts_of
+    monkeypatch.setattr(CosyVoiceEncoder, "prompts_of", lambda *a: calls.append(1) or encode(*a))
     put(tmp_path / "a.wav")
     first, again = load(tmp_path), load(tmp_path)
     assert len(calls) == 1
