@@ -115,8 +115,8 @@ class TextComparer:
     """Compares transcripts with their texts, as a reward's `[compare]` section asks.
 
     `expect(text, pinyin)` reads a text, and `compare(text, pinyin, transcript)` compares a
-    transcript with it. Both take the row's language last, if it has one, and raise `RowError` for
-    a row that cannot be scored.
+    transcript with it. `language_code(text)` only tells its language. All take the row's language
+    last, if it has one, and raise `RowError` for a row that cannot be scored.
 
     `family_tags` returns the model's own tags, and is called only for a text that has a tag. A text
     with any other is refused, unless `silent_tags` has it. With None, every tag is silent.
@@ -129,11 +129,12 @@ class TextComparer:
         self._family_tags = family_tags
         self._listed_tags = listed_tags(config.silent_tags)
         # A group repeats its text, and its good rollouts repeat their transcript.
+        self.language_code = lru_cache(maxsize=1024)(self._language_code)
         self.expect = lru_cache(maxsize=1024)(self._expect)
         self.compare = lru_cache(maxsize=1024)(self._compare)
         self.expect("肖有1个", None)  # This loads Mandarin's dictionaries and model, or grammars.
 
-    def language_code(self, text: str, language: str | None = None) -> str:
+    def _language_code(self, text: str, language: str | None = None) -> str:
         """Return the code of the text's language. This is far quicker than reading the text."""
         _check_length(len(text), "text")
         text = self._listed_tags.sub(space_for, text)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +17,6 @@ from training.generation.generator import (
     CACHE_TOKENS,
     GRAPH_TOKENS,
     MAX_RUNNING_SEQUENCES,
-    STEPS_AHEAD,
     Generation,
     TokenGenerator,
 )
@@ -152,21 +150,16 @@ class FrameGenerator(TokenGenerator):
         half: bool = True,
         cache_tokens: int = CACHE_TOKENS,
     ) -> None:
-        self._id_by_column = np.array(prompt_format.writable)
         self._ids_on_device = torch.tensor(prompt_format.writable, device=device)
-        self._end_ids = set(prompt_format.ends)
         is_end = torch.isin(self._ids_on_device, torch.tensor(prompt_format.ends, device=device))
         self._banned_by_rule = torch.stack([is_end, torch.zeros_like(is_end)])
         self._draws_a_step = prompt_format.vocabulary.codebooks
         self._served_later = Sampling(**model.config.later_sampling)
-        self._waiting, self._running = deque(), {}
         with on_device(device), torch.no_grad():
             self.backbone = FrameBackbone(model, prompt_format, device, half, cache_tokens)
         seats = MAX_RUNNING_SEQUENCES + 1
         self._next_inputs = torch.zeros(seats, model.config.hidden_size, device=device)
-        self._cache_tokens = self.backbone.cache_tokens
-        self._steps_ahead = STEPS_AHEAD if self.backbone.fused else 0
-        self._use(sampling)
+        self._set_up_queue(prompt_format, sampling)
 
     @property
     def _table_columns(self) -> int:

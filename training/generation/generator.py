@@ -30,7 +30,7 @@ CACHE_TOKENS = 65536  # 0.75 GiB for a 0.5B policy
 MAX_RUNNING_SEQUENCES = 256
 PROMPT_TOKENS_PER_STEP = 8192  # a step admits no further prompt once it has this many
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)  # one CUDA graph for each size of step
-STEPS_AHEAD = 32  # that are queued on a GPU at most, before a look at what was drawn
+STEPS_AHEAD = 32  # the most that a GPU takes before the host reads what they drew
 NOT_NUMBERS = "The policy's logits are not numbers. Its weights may have diverged."
 
 # A step's input is one table, so that it takes one copy to the device. It is in float64, which
@@ -109,9 +109,7 @@ class TokenGenerator:
         cache_tokens: int = CACHE_TOKENS,
     ) -> None:
         writable = prompt_format.writable  # The logits have a column for each of these ids.
-        self._id_by_column = np.array(writable)
         self._ids_on_device = torch.tensor(writable, dtype=torch.float64, device=device)
-        self._end_ids = set(prompt_format.ends)
         self._frame = len(prompt_format.legal)
         self._banned_by_rule = _banned_columns(prompt_format).to(device)
         # An id that the policy cannot write has a spare column, after the others.
@@ -119,11 +117,17 @@ class TokenGenerator:
             (len(model.get_input_embeddings().weight),), -1, device=device
         )
         self._column_by_id[self._ids_on_device.long()] = torch.arange(len(writable), device=device)
-        self._waiting: deque[Generation] = deque()
-        self._running: dict[Generation, _SequenceState] = {}
         kind = _backbone_class(why_not_fast(model.config))
         with on_device(device), torch.no_grad():
             self.backbone = kind(model, writable, device, half, cache_tokens)
+        self._set_up_queue(prompt_format, sampling)
+
+    def _set_up_queue(self, prompt_format: PromptFormat, sampling: Sampling) -> None:
+        """Finish making a generator that has its backbone, and all else that its steps read."""
+        self._id_by_column = np.array(prompt_format.writable)
+        self._end_ids = set(prompt_format.ends)
+        self._waiting: deque[Generation] = deque()
+        self._running: dict[Generation, _SequenceState] = {}
         self._cache_tokens = self.backbone.cache_tokens
         self._steps_ahead = STEPS_AHEAD if self.backbone.fused else 0
         self._use(sampling)

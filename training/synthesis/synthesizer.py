@@ -63,7 +63,7 @@ class SynthesisJob:
     cancelled: bool = False  # Any thread may set it.
     codes: Sequence[int] = ()  # for the decoder's next call
     is_final: bool = False  # whether those are all of its codes
-    steps_waited: int = 0  # since they have been
+    steps_waited: int = 0  # since its codes became final
     generate_seconds: float = 0.0
     decode_seconds: float = 0.0
 
