@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 from reward_server.runtime import memory_limit
 from training.generation.architecture import Architecture, why_not_fast
-from training.generation.ops import normalise_heads
 from training.generation.transformers_backbone import as_served
 from training.generation.weights import LayerWeights, head_weights
 from training.policy.frames import (
@@ -64,12 +63,11 @@ class _Sharing(NamedTuple):
         every = torch.arange(fed.numel(), device=fed.device)
         return cls(every, every)
 
-    def attend(self, qkv: Tensor, sequences: ops.PackedSequences, kv_heads: int) -> Tensor:
+    def attend(self, qkv: Tensor, attend_rows: Callable[[Tensor], Tensor]) -> Tensor:
         """Attention alone sees each row whole. It is a small part of the work."""
         if len(self.computed) == len(self.sources):
-            return ops.attend(qkv, sequences, kv_heads)
-        attended = ops.attend(qkv.index_select(0, self.sources), sequences, kv_heads)
-        return attended.index_select(0, self.computed)
+            return attend_rows(qkv)
+        return attend_rows(qkv.index_select(0, self.sources)).index_select(0, self.computed)
 
 
 class PolicyForward:
@@ -194,13 +192,13 @@ class PackedForward(PolicyForward):
     def memory(self) -> PassMemory:
         config, width = self._model.config, self._model.config.hidden_size
         in_fp32 = 2 * width  # the residual stream, at each of a layer's norms
-        in_dtype = 5 * width + 2 * config.intermediate_size
+        attended = config.num_attention_heads * self._architecture.head_width
+        qkv = attended + 2 * config.num_key_value_heads * self._architecture.head_width
+        if config.model_type.endswith("qwen3"):  # They are kept from before their norm, too.
+            qkv *= 2
+        in_dtype = 2 * width + qkv + 2 * attended + 2 * config.intermediate_size
         if self._dtype != torch.bfloat16:  # The others take the plain operations, which keep more.
             in_dtype *= 2
-        if config.model_type.endswith("qwen3"):
-            in_fp32 += (
-                2 * (config.num_attention_heads + config.num_key_value_heads) * config.head_dim
-            )
         layers, layer = config.num_hidden_layers, 4 * in_fp32 + self._dtype.itemsize * in_dtype
         softmax = SOFTMAX_BYTES * max(map(len, self._legal))
         if not self.recomputes:
@@ -273,8 +271,9 @@ class PackedForward(PolicyForward):
         layer = LayerWeights.of(module, self._dtype)
         x, normed = self._add_and_normalise(x, update, layer.attention_gain)
         qkv = F.linear(normed, layer.qkv, layer.qkv_bias)
-        qkv = normalise_heads(qkv, layer.head_gains, self._architecture.epsilon)
-        attended = sharing.attend(qkv, sequences, self._architecture.kv_heads)
+        attended = sharing.attend(
+            qkv, lambda rows: ops.attend(rows, layer.head_gains, sequences, self._architecture)
+        )
         update = F.linear(attended, layer.project, layer.project_bias)
         x, normed = self._add_and_normalise(x, update, layer.feed_forward_gain)
         return x, ops.swiglu_and_contract(F.linear(normed, layer.expand), layer.contract)

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from training.generation.architecture import Architecture
+
 SWIGLU_BLOCK = 1024  # channels in one program
 NORM_GRADIENT_ROWS = 16  # in one program, which sums their gradients for the gain
 
@@ -115,87 +117,138 @@ class AddAndNormalise(torch.autograd.Function):
 
 
 @triton.jit
-def _rotate_heads(source, target, c, s, HEADS: tl.constexpr, BLOCK: tl.constexpr):
-    """Copy one token's heads, turning each by the angles whose cosines and sines are given."""
+def _load_halves(heads, offsets, inside):
+    a = tl.load(heads + offsets, inside, 0.0)
+    b = tl.load(heads + offsets + offsets.shape[1], inside, 0.0)
+    return a.to(tl.float32), b.to(tl.float32)
+
+
+@triton.jit
+def _store_halves(heads, offsets, inside, a, b):
+    tl.store(heads + offsets, a, inside)
+    tl.store(heads + offsets + offsets.shape[1], b, inside)
+
+
+@triton.jit
+def _mean_of_halves(a, b):
+    return tl.sum(a + b, 1)[:, None] / (2 * a.shape[1])
+
+
+@triton.jit
+def _rotate_heads(
+    qkv,
+    heads,
+    gains,
+    qkv_grad,
+    gain_grads,
+    c,
+    s,
+    FIRST: tl.constexpr,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EPSILON: tl.constexpr,
+):
+    """Fill one token's `heads` from the FIRST of `qkv` on, normalised if there are `gains`.
+
+    Each is turned by the angles whose cosines and sines are given. With a `qkv_grad`, this goes
+    backward: `heads` holds their gradients, and that and `gain_grads` are filled.
+    """
     HALF_WIDTH: tl.constexpr = c.shape[1]
-    heads = tl.arange(0, BLOCK)[:, None]
-    offsets = heads * (2 * HALF_WIDTH) + tl.arange(0, HALF_WIDTH)[None, :]
-    a = tl.load(source + offsets, heads < HEADS, 0.0).to(tl.float32)
-    b = tl.load(source + offsets + HALF_WIDTH, heads < HEADS, 0.0).to(tl.float32)
-    tl.store(target + offsets, a * c - b * s, heads < HEADS)
-    tl.store(target + offsets + HALF_WIDTH, b * c + a * s, heads < HEADS)
+    numbers = tl.arange(0, BLOCK)[:, None]
+    inside = numbers < HEADS
+    apart = numbers * (2 * HALF_WIDTH) + tl.arange(0, HALF_WIDTH)[None, :]
+    joined = apart + FIRST * 2 * HALF_WIDTH
+    if gains is not None or qkv_grad is None:
+        a, b = _load_halves(qkv, joined, inside)
+    if gains is not None:
+        scale = tl.math.rsqrt(_mean_of_halves(a * a, b * b) + EPSILON)
+        unit_a, unit_b = a * scale, b * scale
+        gain_a, gain_b = _load_halves(gains, joined, inside)
+        a, b = unit_a * gain_a, unit_b * gain_b
+    if qkv_grad is None:
+        _store_halves(heads, apart, inside, a * c - b * s, b * c + a * s)
+    else:
+        a, b = _load_halves(heads, apart, inside)
+        a, b = a * c + b * s, b * c - a * s
+        if gains is not None:
+            _store_halves(gain_grads, joined, inside, a * unit_a, b * unit_b)
+            a, b = a * gain_a, b * gain_b
+            along = _mean_of_halves(a * unit_a, b * unit_b)
+            a, b = scale * (a - unit_a * along), scale * (b - unit_b * along)
+        _store_halves(qkv_grad, joined, inside, a, b)
 
 
 @triton.jit
 def _split_and_rotate(
     qkv,
+    gains,
+    cos,
+    sin,
     q,
     k,
     v,
-    cos,
-    sin,
+    qkv_grad,
+    gain_grads,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    BACKWARD: tl.constexpr,
+    EPSILON: tl.constexpr,
 ):
-    """Fill q, k and v from `qkv`. Backward, fill `qkv` from them, and turn the other way."""
+    """Run `_rotate_heads` for one token's q, k and v. The last have no norm, and do not turn."""
+    VALUES: tl.constexpr = HEADS + KV_HEADS  # the first of their heads
     token = tl.program_id(0).to(tl.int64)
     angles = token * (HEAD_WIDTH // 2) + tl.arange(0, HEAD_WIDTH // 2)[None, :]
     c, s = tl.load(cos + angles), tl.load(sin + angles)
     one, zero = tl.full(c.shape, 1.0, tl.float32), tl.zeros(c.shape, tl.float32)
-    joined_q = qkv + token * ((HEADS + 2 * KV_HEADS) * HEAD_WIDTH)
-    joined_k = joined_q + HEADS * HEAD_WIDTH
-    joined_v = joined_k + KV_HEADS * HEAD_WIDTH
+    if qkv is not None:
+        qkv += token * ((VALUES + KV_HEADS) * HEAD_WIDTH)
+    if qkv_grad is not None:
+        qkv_grad += token * ((VALUES + KV_HEADS) * HEAD_WIDTH)
+    if gain_grads is not None:
+        gain_grads += token * (VALUES * HEAD_WIDTH)
     q += token * (HEADS * HEAD_WIDTH)
     k += token * (KV_HEADS * HEAD_WIDTH)
     v += token * (KV_HEADS * HEAD_WIDTH)
-    if BACKWARD:
-        _rotate_heads(q, joined_q, c, -s, HEADS, BLOCK)
-        _rotate_heads(k, joined_k, c, -s, KV_HEADS, BLOCK)
-        _rotate_heads(v, joined_v, one, zero, KV_HEADS, BLOCK)
-    else:
-        _rotate_heads(joined_q, q, c, s, HEADS, BLOCK)
-        _rotate_heads(joined_k, k, c, s, KV_HEADS, BLOCK)
-        _rotate_heads(joined_v, v, one, zero, KV_HEADS, BLOCK)
-
-
-def _launch_split_and_rotate(
-    qkv: Tensor, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, *, backward: bool
-) -> None:
-    tokens, heads, head_width = q.shape
-    block = triton.next_power_of_2(heads)
-    _split_and_rotate[(tokens,)](
-        qkv, q, k, v, cos, sin, heads, k.shape[1], head_width, block, backward
-    )
+    _rotate_heads(qkv, q, gains, qkv_grad, gain_grads, c, s, 0, HEADS, BLOCK, EPSILON)
+    _rotate_heads(qkv, k, gains, qkv_grad, gain_grads, c, s, HEADS, KV_HEADS, BLOCK, EPSILON)
+    _rotate_heads(qkv, v, None, qkv_grad, None, one, zero, VALUES, KV_HEADS, BLOCK, EPSILON)
 
 
 class SplitAndRotate(torch.autograd.Function):
-    """Maps `qkv` to the rotated q and k, and v, each as [tokens, heads, head width]."""
+    """Maps `qkv` to the normalised and rotated q and k, and v, as [tokens, heads, head width]."""
 
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor, kv_heads: int
+        ctx: Any,
+        qkv: Tensor,
+        gains: Tensor | None,
+        cos: Tensor,
+        sin: Tensor,
+        architecture: Architecture,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        head_width = 2 * cos.shape[1]
+        head_width, kv_heads = architecture.head_width, architecture.kv_heads
         heads = qkv.shape[1] // head_width - 2 * kv_heads
         q, k, v = (
             qkv.new_empty(len(qkv), count, head_width) for count in (heads, kv_heads, kv_heads)
         )
-        _launch_split_and_rotate(qkv, q, k, v, cos, sin, backward=False)
-        ctx.save_for_backward(cos, sin)
-        ctx.width = qkv.shape[1]
+        ctx.sizes = heads, kv_heads, head_width, triton.next_power_of_2(heads), architecture.epsilon
+        _split_and_rotate[(len(qkv),)](qkv, gains, cos, sin, q, k, v, None, None, *ctx.sizes)
+        ctx.save_for_backward(None if gains is None else qkv, gains, cos, sin)
+        ctx.shape = qkv.shape
         return q, k, v
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        cos, sin = ctx.saved_tensors
+        qkv, gains, cos, sin = ctx.saved_tensors
         q, k, v = (grad.contiguous() for grad in grads)
-        qkv = q.new_empty(len(q), ctx.width)
-        _launch_split_and_rotate(qkv, q, k, v, cos, sin, backward=True)
-        return qkv, None, None, None
+        qkv_grad = q.new_empty(ctx.shape)
+        gain_grads = None if gains is None else gains.new_empty(len(q), *gains.shape)
+        _split_and_rotate[(len(q),)](
+            qkv, gains, cos, sin, q, k, v, qkv_grad, gain_grads, *ctx.sizes
+        )
+        return qkv_grad, None if gain_grads is None else gain_grads.sum(0), None, None, None
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor, longest: int) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from training.generation.architecture import Architecture
-from training.generation.ops import is_fused, rotate
+from training.generation.ops import is_fused, normalise_heads, rotate
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,21 @@ def add_and_normalise(
     return x, F.rms_norm(x, gain.shape, gain, epsilon).to(dtype)
 
 
-def attend(qkv: Tensor, sequences: PackedSequences, kv_heads: int) -> Tensor:
-    """Rotate q and k, and attend causally within each sequence.
+def attend(
+    qkv: Tensor, head_gains: Tensor | None, sequences: PackedSequences, architecture: Architecture
+) -> Tensor:
+    """Give q and k any norm, rotate them, and attend causally within each sequence.
 
     A row of `qkv` holds the query heads, then the key heads, then the value heads.
     """
     if is_fused(qkv.device, qkv.dtype):
         from training.update import kernels
 
-        q, k, v = kernels.SplitAndRotate.apply(qkv, sequences.cos, sequences.sin, kv_heads)
+        rotation = sequences.cos, sequences.sin
+        q, k, v = kernels.SplitAndRotate.apply(qkv, head_gains, *rotation, architecture)
         return kernels.causal_attention(q, k, v, sequences.boundaries, sequences.longest)
-    heads = qkv.unflatten(1, (-1, 2 * sequences.cos.shape[1]))
+    qkv, kv_heads = normalise_heads(qkv, head_gains, architecture.epsilon), architecture.kv_heads
+    heads = qkv.unflatten(1, (-1, architecture.head_width))
     rotated = rotate(heads[:, :-kv_heads], sequences.cos[:, None], sequences.sin[:, None])
     heads = torch.cat([rotated, heads[:, -kv_heads:]], dim=1)
 
