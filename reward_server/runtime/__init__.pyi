@@ -10,4 +10,5 @@ from .kernels.launch import Tiling as Tiling
 from .kernels.launch import is_hopper as is_hopper
 from .kernels.launch import launch as launch
 from .kernels.launch import multiprocessors as multiprocessors
+from .kernels.launch import with_first_that_fits as with_first_that_fits
 from .recovery import start_isolated as start_isolated

@@ -32,7 +32,7 @@ from reward_server.families.cosyvoice.unet import UnetBlock
 from reward_server.runtime.packing import Packing
 from reward_server.settings import Shortcuts
 from training.generation.backbone import PolicyBackbone
-from training.generation.draws import _draw, _nucleus
+from training.generation.draws import _draw
 from training.policy.random_weights import RELEASED_POLICY
 from training.policy.sampling import Sampling
 from training.update.forward import PackedForward
@@ -195,8 +195,7 @@ def generate_and_update(monkeypatch):
         with torch.no_grad():
             backbone(zeros, zeros, zeros, [rows], zeros)
     monkeypatch.setattr("training.generation.draws.runs_kernels", lambda device: True)
-    nucleus = _nucleus(torch.ones(1, 6564), Sampling(top_p=0.8, top_k=25))
-    _draw(nucleus, torch.zeros(1, 1, dtype=torch.float64))
+    _draw(torch.ones(1, 6564), torch.zeros(1, dtype=torch.float64), Sampling(top_p=0.8, top_k=25))
     # This one is torch's own.
     monkeypatch.setattr(
         "training.update.kernels.causal_attention", lambda q, k, v, *_: q.flatten(1)

@@ -13,6 +13,7 @@ from reward_server.runtime import half_type
 _MODEL_TYPES = ("llama", "qwen2", "qwen3", "speech_qwen2", "speech_qwen3")
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # The others change with a sequence's length.
 _KERNEL_HEAD_WIDTHS = (16, 32, 64, 128)
+_KERNEL_WIDTH_MULTIPLE = 8  # A tensor descriptor's rows take multiples of 16 bytes.
 
 
 def why_not_fast(config: Any) -> str | None:
@@ -32,7 +33,7 @@ def why_not_fast(config: Any) -> str | None:
 
 def product_type(config: Any, device: torch.device, half: bool) -> torch.dtype:
     """Return the type of a model's matrix products, in the generator and in the update alike."""
-    if half and (why_not_fast(config) or _head_width(config) in _KERNEL_HEAD_WIDTHS):
+    if half and (why_not_fast(config) or _suits_kernels(config)):
         return half_type(device)
     return torch.float32
 
@@ -70,6 +71,12 @@ class Architecture:
         if self.rotary_gain == 1:
             return angles.cos(), angles.sin()
         return angles.cos() * self.rotary_gain, angles.sin() * self.rotary_gain
+
+
+def _suits_kernels(config: Any) -> bool:
+    widths = config.hidden_size, config.intermediate_size
+    are_round = all(width % _KERNEL_WIDTH_MULTIPLE == 0 for width in widths)
+    return are_round and _head_width(config) in _KERNEL_HEAD_WIDTHS
 
 
 def _head_width(config: Any) -> int:

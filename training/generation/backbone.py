@@ -74,7 +74,7 @@ class PolicyBackbone:
         `ops.TokenLayout` describes. `prompts` holds the lengths of the whole prompts among them.
         """
         embedded = self._embedding.index_select(0, ids).float()
-        hidden = self.hidden_states(embedded, positions, slots, prompts)
+        hidden = self.hidden_states(embedded, self.layout(positions, slots, prompts))
         return self.logits(hidden.index_select(0, wanted))
 
     def logits(self, hidden: Tensor, columns: slice = slice(None)) -> Tensor:
@@ -83,12 +83,14 @@ class PolicyBackbone:
             hidden.contiguous(), self._head[columns], self._head_bias[columns]
         )
 
-    def hidden_states(
-        self, embedded: Tensor, positions: Tensor, slots: Tensor, prompts: Sequence[int]
-    ) -> Tensor:
-        """Feed fp32 embeddings, which are overwritten, and return the last norm of each."""
+    def layout(
+        self, positions: Tensor, slots: Tensor, prompts: Sequence[int] = ()
+    ) -> ops.TokenLayout:
         rotation = self._architecture.rotation(positions)
-        layout = ops.TokenLayout(positions, slots, *rotation, prompts, self.longest_sequence)
+        return ops.TokenLayout(positions, slots, *rotation, prompts, self.longest_sequence)
+
+    def hidden_states(self, embedded: Tensor, layout: ops.TokenLayout) -> Tensor:
+        """Feed fp32 embeddings, which are overwritten, and return the last norm of each."""
         x = self._residual(embedded, self._architecture.epsilon, self.dtype)
         for layer, cache in zip(self._layers, self._cache, strict=True):
             x.add_product(x.attend(layer, layout, cache), layer.project, layer.project_bias)
@@ -104,8 +106,11 @@ class PolicyBackbone:
         head, bias = head_weights(model, self._head_rows)
         yield head.to(self.dtype) if self.fused else head
         yield bias
-        for layer in decoder.layers:
-            yield from LayerWeights.of(layer, self.dtype)
+        for module in decoder.layers:
+            layer = LayerWeights.of(module, self.dtype)
+            # Each gate is put beside its value, so that one tile of the weights has both.
+            in_pairs = layer.expand.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1)
+            yield from layer._replace(expand=in_pairs)
 
 
 def _residual_class(fused: bool) -> type[ops.Residual]:

@@ -17,13 +17,13 @@ def sample(logits: Tensor, uniform: Tensor, recent: Tensor, sampling: Sampling) 
     `uniform` is [rows, 2] in float64, and `recent` is [rows, repetition window] columns. A
     repetition-aware draw that is among the recent ones is made again, from all other columns.
     """
-    probabilities = (logits / sampling.temperature).softmax(1)
-    drawn = _draw(_nucleus(probabilities, sampling), uniform[:, :1])
-    if sampling.repetition_aware:
-        without_drawn = (logits / sampling.temperature).scatter(1, drawn, -torch.inf).softmax(1)
-        repeated = (recent == drawn).sum(1, keepdim=True) >= sampling.repetition_limit
-        drawn = torch.where(repeated, _draw(without_drawn, uniform[:, 1:]), drawn)
-    return torch.where(probabilities[:, :1].isnan(), FAILED_DRAW, drawn)[:, 0]
+    drawn = _draw(logits, uniform[:, 0], sampling)
+    if not sampling.repetition_aware:
+        return drawn
+    others = logits.scatter(1, drawn.clamp(min=0)[:, None], -torch.inf)
+    again = _draw(others, uniform[:, 1], Sampling(sampling.temperature))
+    is_repeated = (recent == drawn[:, None]).sum(1) >= sampling.repetition_limit
+    return torch.where(is_repeated & (drawn.minimum(again) != FAILED_DRAW), again, drawn)
 
 
 def penalise_repeats(logits: Tensor, is_repeat: Tensor, penalty: float) -> Tensor:
@@ -36,10 +36,6 @@ def _nucleus(probabilities: Tensor, sampling: Sampling) -> Tensor:
     """Zero the probabilities outside the top k, and after the token that crosses top_p."""
     if not sampling.top_k and sampling.top_p == 1:
         return probabilities
-    if runs_kernels(probabilities.device):
-        from training.generation.kernels import draws as kernels
-
-        return kernels.nucleus(probabilities, sampling)
     columns = probabilities.shape[1]
     top = probabilities.topk(min(sampling.top_k or columns, columns)).values
     # CosyVoice takes top_p as a share of all the probability, and transformers of the top k's.
@@ -49,12 +45,14 @@ def _nucleus(probabilities: Tensor, sampling: Sampling) -> Tensor:
     return torch.where(probabilities >= threshold, probabilities, 0)
 
 
-def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
-    """Draw columns [rows, 1] in proportion to `weights`, which need not sum to 1."""
-    if runs_kernels(weights.device):
+def _draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> Tensor:
+    """Draw a column of the nucleus for each row, by its number in `uniform` [rows]."""
+    if runs_kernels(logits.device):
         from training.generation.kernels import draws as kernels
 
-        return kernels.draw(weights, uniform)
-    cumulative = weights.cumsum(1, dtype=torch.float64)
-    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
-    return drawn.clamp(max=weights.shape[1] - 1)
+        return kernels.draw(logits, uniform, sampling, FAILED_DRAW)
+    probabilities = (logits / sampling.temperature).softmax(1)
+    cumulative = _nucleus(probabilities, sampling).cumsum(1, dtype=torch.float64)
+    drawn = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    drawn = drawn[:, 0].clamp(max=logits.shape[1] - 1)
+    return torch.where(probabilities[:, 0].isnan(), FAILED_DRAW, drawn)

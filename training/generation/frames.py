@@ -76,17 +76,16 @@ class FrameBackbone(PolicyBackbone):
         `choose` picks each row's code, from its logits and the number of the codebook.
         """
         first_table, later_table = self._narrowed
-        slots = torch.arange(len(first) * self._codebooks, device=self.device).view(len(first), -1)
-        positions, slots = (slots % self._codebooks).T.contiguous(), slots.T.contiguous()
+        rows = len(first)
+        slots = torch.arange(rows * self._codebooks, device=self.device).view(rows, -1).T.flatten()
+        layout = self._predictor.layout(slots % self._codebooks, slots)  # place by place
         codes = [first]
         x = torch.cat([self._narrow(states.float()), first_table[first]])
         for place in range(1, self._codebooks):
-            fed = slice(place if place > 1 else 0, place + 1)
-            states = self._predictor.hidden_states(
-                x, positions[fed].view(-1), slots[fed].view(-1), ()
-            )
+            end = (place + 1) * rows
+            states = self._predictor.hidden_states(x, layout.part(slice(end - len(x), end)))
             own = slice((place - 1) * self._codes, place * self._codes)
-            logits = self._predictor.logits(states[-len(first) :], own)
+            logits = self._predictor.logits(states[-rows:], own)
             codes.append(choose(logits, place))
             x = later_table[own][codes[-1]]
         return torch.stack(codes, dim=1)
@@ -99,7 +98,9 @@ class FrameBackbone(PolicyBackbone):
         inputs = FrameInputs.of([prompt], [(prompt, frames)], self.device)
         x, codes = self.embed(inputs)[:-1], inputs.codes[len(prompt) :]
         positions = torch.arange(len(x), device=self.device)
-        states = self.hidden_states(x, positions, positions + 1, [len(x)])[-len(frames) :]
+        states = self.hidden_states(x, self.layout(positions, positions + 1, [len(x)]))[
+            -len(frames) :
+        ]
         scores = []
 
         def choose(logits: Tensor, codebook: int) -> Tensor:
@@ -188,7 +189,8 @@ class FrameGenerator(TokenGenerator):
         slots = positions + np.repeat([state.first_slot for state in states], lengths - 1)
         rows = np.delete(np.arange(len(x)), lasts)
         fed = torch.from_numpy(np.stack([rows, positions, slots])).to(device)
-        self.backbone.hidden_states(x[fed[0]], fed[1], fed[2], (lengths - 1).tolist())
+        layout = self.backbone.layout(fed[1], fed[2], (lengths - 1).tolist())
+        self.backbone.hidden_states(x[fed[0]], layout)
 
     def _take_steps(self, steps: int) -> None:
         """A sequence that ends on the way goes on within its own slots, to no effect."""
@@ -217,7 +219,8 @@ class FrameGenerator(TokenGenerator):
         integers = table[:, :_UNIFORM].T.to(torch.long, memory_format=torch.contiguous_format)
         positions, slots, seats, may_end, text = integers
         sampling, uniform = self._sampling, table[:, _UNIFORM:]
-        states = self.backbone.hidden_states(self._next_inputs[seats], positions, slots, ())
+        layout = self.backbone.layout(positions, slots)
+        states = self.backbone.hidden_states(self._next_inputs[seats], layout)
         logits = self.backbone.logits(states)
         if self._has_been_fed is not None:
             is_repeat = self._has_been_fed[seats, :-1]

@@ -37,6 +37,12 @@ class TokenLayout:
     prompt_lengths: Sequence[int]
     longest: int | None = None  # that any sequence can ever be
 
+    def part(self, rows: slice) -> TokenLayout:
+        """Return the layout of some of its rows. It must have no whole prompts."""
+        tensors = self.positions, self.slots, self.cos, self.sin
+        positions, slots, cos, sin = (each[rows] for each in tensors)
+        return TokenLayout(positions, slots, cos, sin, (), self.longest)
+
     @cached_property
     def history(self) -> tuple[Tensor, Tensor]:
         """The slots [rows, longest] of each continuing row's sequence, and which are real."""
@@ -71,8 +77,8 @@ class Residual:
         return _attend(normalise_heads(qkv, layer.head_gains, self._epsilon), layout, cache)
 
     def expand(self, gain: Tensor, weight: Tensor) -> Tensor:
-        """Gate the second half of the product's channels by the SiLU of the first."""
-        gates, values = F.linear(self.normalised(gain), weight).chunk(2, dim=1)
+        """Gate each odd channel of the product by the SiLU of the one before it."""
+        gates, values = F.linear(self.normalised(gain), weight).unflatten(1, (-1, 2)).unbind(2)
         return F.silu(gates) * values
 
     def add_product(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:

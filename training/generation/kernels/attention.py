@@ -8,12 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from reward_server.runtime import launch
+from reward_server.runtime import launch, multiprocessors
 from training.generation.kernels.overlap import await_inputs, let_next_start, overlapping
-from training.generation.kernels.plans import plans_for
 from training.generation.ops import TokenLayout
 
-SHORT_TILING = {"KEYS": 16, "num_warps": 4, "num_stages": 1}  # for the codes of one frame
+SHORT_TILING = {"KEYS": 16, "num_warps": 2, "num_stages": 1}  # for the codes of one frame
+ROOMY_TILINGS = (  # for programs that each have a multiprocessor. The second is for wide heads.
+    {"KEYS": 256, "num_warps": 4, "num_stages": 3},
+    {"KEYS": 128, "num_warps": 4, "num_stages": 3},
+)
+CROWDED_TILING = {"KEYS": 32, "num_warps": 1, "num_stages": 4}
 LOW_MEMORY_TILING = {"KEYS": 64, "num_warps": 4, "num_stages": 2}
 
 
@@ -74,12 +78,17 @@ def _attend(
 def attend(queries: Tensor, layout: TokenLayout, cache: Tensor) -> Tensor:
     rows, heads, head_width = queries.shape
     kv_heads = cache.shape[2]
-    is_short = layout.longest is not None and layout.longest <= SHORT_TILING["KEYS"]
+    if layout.longest is not None and layout.longest <= SHORT_TILING["KEYS"]:
+        tilings = [SHORT_TILING]
+    elif rows * kv_heads <= multiprocessors(queries.device):
+        tilings = [*ROOMY_TILINGS]
+    else:
+        tilings = [CROWDED_TILING]
     out = queries.new_empty(rows, heads * head_width)
     launch(
         _attend,
         lambda _: (rows, kv_heads),
-        (SHORT_TILING if is_short else plans_for(rows).attend, LOW_MEMORY_TILING),
+        (*tilings, LOW_MEMORY_TILING),
         *(queries, layout.slots, layout.positions, cache, out),
         HEADS=heads,
         KV_HEADS=kv_heads,

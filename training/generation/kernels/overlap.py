@@ -1,7 +1,7 @@
 """Starting a kernel while those ahead of it still run, by programmatic dependent launch.
 
-Between `let_next_start` and `await_inputs`, a kernel must write nothing, and may read only what no
-such kernel writes: the weights, and the step's layout.
+Before `await_inputs`, a kernel must write nothing, and may read only what no such kernel writes:
+the weights, and the step's layout.
 """
 
 from __future__ import annotations
@@ -14,9 +14,12 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from reward_server.runtime import is_hopper
 
 
-def overlapping(device: torch.device) -> dict[str, bool]:
-    """Return the keywords with which to launch such a kernel."""
-    return dict.fromkeys(("OVERLAP", "launch_pdl"), is_hopper(device))
+def overlapping(device: torch.device, is_first: bool = False) -> dict[str, bool]:
+    """Return the keywords with which to launch such a kernel.
+
+    The first of a step does not start early, so that the step's layout is ready for them all.
+    """
+    return {"OVERLAP": is_hopper(device), "launch_pdl": is_hopper(device) and not is_first}
 
 
 @triton.jit
@@ -26,16 +29,8 @@ def let_next_start(OVERLAP: tl.constexpr):
 
 
 @triton.jit
-def prefetch(pointers, OVERLAP: tl.constexpr):
-    """Have the 32 bytes at each address brought into the L2 cache."""
-    if OVERLAP:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
-        )
-
-
-@triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
-    """Wait until all earlier kernels have ended."""
+    """Wait until all earlier kernels have ended. The next may then start, if it has not."""
     if OVERLAP:
         gdc_wait()
+        gdc_launch_dependents()

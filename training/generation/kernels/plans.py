@@ -1,20 +1,23 @@
 """How each of a step's matrix products is shared among the GPU's multiprocessors.
 
-The plans were timed on an H100 or H200, with a policy of CosyVoice's size. Large tiles do better
-than one would expect, since small programs that start early crowd together wherever there is room.
+The plans were timed on an H100 or H200, with policies of CosyVoice's and Qwen3-TTS's sizes. A
+program that starts early takes up shared memory that those before it may need, so more stages or
+more programs are often slower.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 import triton
+from torch import Tensor
 
 from reward_server.runtime import Tiling, multiprocessors
 
 _MOST_AT_ONCE = 1024  # input channels in one step
 _LEAST_STEP = 64
+_STAGED_VALUES = 100_000  # that a Hopper's shared memory has room for, besides the result
 
 
 class Plan(NamedTuple):
@@ -29,69 +32,83 @@ class Plan(NamedTuple):
     at_once: bool = False  # in one step if they fit, whose weights it can read before its inputs
     transposed: bool = False  # with the weights first, since Hopper's tensor cores take 64 rows
 
-    def parts(self, rows: int, weight: torch.Tensor) -> int:
-        """Split the input channels only as far as there are multiprocessors to spare."""
+    def programs(self, rows: int, weight: Tensor) -> tuple[int, int]:
+        """Return the number of tiles, and of the parts that it would split each one into."""
         width, depth = weight.shape
         tiles = triton.cdiv(rows, self.rows) * triton.cdiv(width, self.columns)
-        wanted = triton.cdiv(depth, self.part or depth)
+        return tiles, triton.cdiv(depth, self.part or depth)
+
+    def parts(self, rows: int, weight: Tensor) -> int:
+        """Split the input channels only as far as there are multiprocessors to spare."""
+        tiles, wanted = self.programs(rows, weight)
         return max(min(wanted, multiprocessors(weight.device) // tiles), 1)
 
     def tilings(self, channels: int) -> tuple[Tiling, ...]:
         """Return those for a program that takes so many channels, the one that needs least last."""
         tile = {"ROWS": self.rows, "COLUMNS": self.columns, "TRANSPOSED": self.transposed}
-        steps = [(self.step, self.stages), (_LEAST_STEP, 2)]
-        if self.at_once and channels <= _MOST_AT_ONCE:
-            steps.insert(0, (max(triton.next_power_of_2(channels), _LEAST_STEP), 1))
+        most_channels = _STAGED_VALUES // (self.rows + self.columns)
+        steps = [(self.step, min(self.stages, most_channels // self.step)), (_LEAST_STEP, 2)]
+        whole = max(triton.next_power_of_2(channels), _LEAST_STEP)
+        if self.at_once and whole <= min(_MOST_AT_ONCE, most_channels):
+            steps.insert(0, (whole, 1))
         return tuple(
             tile | {"STEP": step, "num_stages": stages, "num_warps": self.warps}
             for step, stages in steps
         )
 
 
+def in_one_wave(plans: Sequence[Plan], rows: int, weight: Tensor) -> Plan:
+    """Choose the first plan whose programs each have a multiprocessor, or else the last."""
+    for plan in plans:
+        tiles, parts = plan.programs(rows, weight)
+        if tiles * parts <= multiprocessors(weight.device):
+            break
+    return plan
+
+
 class Plans(NamedTuple):
     """For the steps of one size. The columns of `qkv` are always one head."""
 
     qkv: Plan
-    attend: Tiling
-    project: Plan
-    expand: Plan
-    contract: Plan
-    head: Plan
+    project: Sequence[Plan]
+    expand: Sequence[Plan]  # and the head, which is about as wide
+    contract: Sequence[Plan]
 
 
-_FEW_ROWS_ATTEND = {"KEYS": 256, "num_warps": 4, "num_stages": 3}
-_MANY_ROWS_ATTEND = {"KEYS": 64, "num_warps": 2, "num_stages": 3}
+_FEW_ROWS_QKV = Plan(16, 0, 128, 4, 5, at_once=True, transposed=True)
 _BY_MOST_ROWS = {
     16: Plans(
-        qkv=Plan(16, 0, 128, 4, 4, at_once=True, transposed=True),
-        attend=_FEW_ROWS_ATTEND,
-        project=Plan(16, 32, 128, 4, 4, part=512, at_once=True),
-        expand=Plan(16, 128, 128, 4, 5, transposed=True),
-        contract=Plan(16, 128, 128, 8, 5, part=512, at_once=True),
-        head=Plan(16, 128, 128, 4, 5),
+        qkv=_FEW_ROWS_QKV,
+        project=[Plan(16, 32, 128, 4, 4, part=512, at_once=True)],
+        expand=[
+            Plan(16, 64, 128, 4, 8, at_once=True, transposed=True),
+            Plan(16, 128, 64, 4, 5, transposed=True),
+        ],
+        contract=[
+            Plan(16, 32, 128, 4, 4, part=1024, at_once=True),
+            Plan(16, 128, 128, 8, 5, part=512, at_once=True),
+        ],
     ),
     64: Plans(
-        qkv=Plan(16, 0, 128, 4, 4, at_once=True, transposed=True),
-        attend=_FEW_ROWS_ATTEND,
-        project=Plan(16, 64, 128, 4, 4, part=512, at_once=True, transposed=True),
-        expand=Plan(64, 128, 64, 4, 6),
-        contract=Plan(64, 64, 64, 4, 8, part=576),
-        head=Plan(64, 128, 64, 4, 6),
+        qkv=_FEW_ROWS_QKV,
+        project=[
+            Plan(16, 64, 128, 4, 4, part=512, at_once=True, transposed=True),
+            Plan(32, 64, 128, 4, 4, part=512, at_once=True, transposed=True),
+            Plan(64, 64, 128, 4, 6, part=1024),
+        ],
+        expand=[Plan(64, 64, 128, 4, 6), Plan(64, 64, 64, 4, 6)],
+        contract=[Plan(64, 64, 64, 4, 8, part=512)],
     ),
     128: Plans(
-        qkv=Plan(32, 0, 128, 8, 4, at_once=True, transposed=True),
-        attend=_MANY_ROWS_ATTEND,
-        project=Plan(32, 64, 128, 4, 4, at_once=True, transposed=True),
-        expand=Plan(128, 128, 64, 8, 5),
-        contract=Plan(128, 64, 64, 8, 5, part=704),
-        head=Plan(128, 128, 64, 8, 5),
+        qkv=Plan(64, 0, 128, 4, 6),
+        project=[Plan(32, 128, 128, 8, 4, part=512, at_once=True, transposed=True)],
+        expand=[Plan(128, 64, 128, 4, 4), Plan(128, 128, 128, 8, 3)],
+        contract=[Plan(64, 64, 64, 4, 8, part=768)],
     ),
 }
-_BY_MOST_ROWS[256] = _BY_MOST_ROWS[128]._replace(
-    qkv=Plan(64, 0, 128, 4, 4, transposed=True), expand=Plan(128, 128, 64, 8, 3)
-)
 _LARGE = Plan(128, 128, 64, 8, 3)
-_FOR_PROMPTS = Plans(_LARGE, _MANY_ROWS_ATTEND, _LARGE, _LARGE, _LARGE, _LARGE)
+_BY_MOST_ROWS[256] = _BY_MOST_ROWS[128]._replace(expand=[_LARGE])
+_FOR_PROMPTS = Plans(_LARGE, [_LARGE], [_LARGE], [_LARGE])
 
 
 def plans_for(rows: int) -> Plans:

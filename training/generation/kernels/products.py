@@ -1,4 +1,7 @@
-"""A layer's matrix products, each in one kernel with the arithmetic that follows it."""
+"""A layer's matrix products, each in one kernel with the arithmetic that follows it.
+
+A kernel takes its inputs as `x` and as the tensor descriptor `x_tiles`, and its weights as one too.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,11 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from reward_server.runtime import is_hopper, launch
-from training.generation.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
-from training.generation.kernels.plans import Plan, plans_for
+from reward_server.runtime import Tiling, is_hopper, with_first_that_fits
+from training.generation.kernels.overlap import await_inputs, let_next_start, overlapping
+from training.generation.kernels.plans import Plan, in_one_wave, plans_for
 from training.generation.ops import TokenLayout
 from training.generation.weights import LayerWeights
 
@@ -24,66 +28,52 @@ def _add_product(acc, tile, weights, TRANSPOSED: tl.constexpr):
 
 
 @triton.jit
+def _own_rows(ROWS: tl.constexpr):
+    return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+
+
+@triton.jit
 def _multiply(
     x,
-    weight,
-    outputs,
+    x_tiles,
+    weight_tiles,
     tokens,
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """Return the numbers of ROWS rows of `x`, and their products with `outputs` of the weights.
+    """Await the inputs, and return this program's tile of the product, as [ROWS, COLUMNS].
 
     The grid's axes are the rows, the outputs, and the PARTS of the DEPTH input channels.
     """
-    let_next_start(OVERLAP)
     STEPS: tl.constexpr = (DEPTH + STEP * PARTS - 1) // (STEP * PARTS)
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    first_output = tl.program_id(1) * COLUMNS
     start = 0 if PARTS == 1 else tl.program_id(2) * (STEPS * STEP)
-    weight += outputs[:, None].to(tl.int64) * DEPTH
-    if tl.program_id(0) == 0:
-        ahead = start + tl.minimum(16 * tl.arange(0, 64), STEPS * STEP - 1)
-        prefetch(weight + tl.minimum(ahead, DEPTH - 1)[None, :], OVERLAP)
-
-    x += rows * DEPTH
-    first = start + tl.arange(0, STEP)[None, :]
-    COLUMNS: tl.constexpr = outputs.shape[0]
     acc = tl.zeros([COLUMNS, ROWS] if TRANSPOSED else [ROWS, COLUMNS], tl.float32)
     if STEPS == 1:
-        weights = tl.load(weight + first, first < DEPTH, 0.0)
+        weights = weight_tiles.load([first_output, start])
         await_inputs(OVERLAP)
-        tile = tl.load(x + first, (first < DEPTH) & (rows < tokens), 0.0)
+        rows, channels = _own_rows(ROWS), start + tl.arange(0, STEP)[None, :]
+        tile = tl.load(x + rows * DEPTH + channels, (channels < DEPTH) & (rows < tokens), 0.0)
         acc = _add_product(acc, tile, weights, TRANSPOSED)
     else:
         await_inputs(OVERLAP)
         for step in range(STEPS):
-            channels = first + step * STEP
-            tile = tl.load(x + channels, (channels < DEPTH) & (rows < tokens), 0.0)
-            weights = tl.load(weight + channels, channels < DEPTH, 0.0)
+            tile = x_tiles.load([tl.program_id(0) * ROWS, start + step * STEP])
+            weights = weight_tiles.load([first_output, start + step * STEP])
             acc = _add_product(acc, tile, weights, TRANSPOSED)
-    return rows, tl.trans(acc) if TRANSPOSED else acc
-
-
-@triton.jit
-def _in_pairs(first, apart, COLUMNS: tl.constexpr):
-    """List outputs from `first` on, each followed by the one that is `apart` after it."""
-    columns = tl.arange(0, COLUMNS)
-    return first + columns // 2 + columns % 2 * apart
-
-
-@triton.jit
-def _split_pairs(tile):
-    return tl.split(tl.reshape(tile, [tile.shape[0], tile.shape[1] // 2, 2]))
+    return tl.trans(acc) if TRANSPOSED else acc
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
     x,
-    weight,
+    x_tiles,
+    weight_tiles,
     tokens,
     bias,
     out,
@@ -97,14 +87,18 @@ def _product(
     TRANSPOSED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    outputs = tl.minimum(columns, WIDTH - 1)
-    rows, acc = _multiply(x, weight, outputs, tokens, DEPTH, PARTS, ROWS, STEP, TRANSPOSED, OVERLAP)
-    part = tl.program_id(2)
+    let_next_start(OVERLAP)
+    rows, part = _own_rows(ROWS), tl.program_id(2)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if bias is not None:
-        acc += tl.where(part == 0, tl.load(bias + outputs).to(tl.float32), 0.0)[None, :]
-    out += (part * tokens + rows) * WIDTH + columns[None, :]
-    inside = (rows < tokens) & (columns < WIDTH)[None, :]
+        biases = tl.load(bias + columns, (columns < WIDTH) & (part == 0), 0.0).to(tl.float32)
+    acc = _multiply(
+        x, x_tiles, weight_tiles, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, OVERLAP
+    )
+    if bias is not None:
+        acc += biases
+    out += (part * tokens + rows) * WIDTH + columns
+    inside = (rows < tokens) & (columns < WIDTH)
     if ADD:
         acc += tl.load(out, inside, 0.0)
     tl.store(out, acc, inside)
@@ -113,7 +107,8 @@ def _product(
 @triton.jit(do_not_specialize=["tokens"])
 def _expand(
     x,
-    weight,
+    x_tiles,
+    weight_tiles,
     tokens,
     out,
     WIDTH: tl.constexpr,
@@ -125,11 +120,13 @@ def _expand(
     TRANSPOSED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    first = tl.program_id(1) * (COLUMNS // 2)
-    outputs = tl.minimum(_in_pairs(first, WIDTH, COLUMNS), 2 * WIDTH - 1)
-    rows, acc = _multiply(x, weight, outputs, tokens, DEPTH, PARTS, ROWS, STEP, TRANSPOSED, OVERLAP)
-    gates, values = _split_pairs(acc)
-    columns = first + tl.arange(0, COLUMNS // 2)[None, :]
+    let_next_start(OVERLAP)
+    acc = _multiply(
+        x, x_tiles, weight_tiles, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, OVERLAP
+    )
+    gates, values = tl.split(tl.reshape(acc, [ROWS, COLUMNS // 2, 2]))
+    rows = _own_rows(ROWS)
+    columns = tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
     gated = gates * tl.sigmoid(gates) * values
     tl.store(out + rows * WIDTH + columns, gated, (rows < tokens) & (columns < WIDTH))
 
@@ -137,7 +134,8 @@ def _expand(
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
 def _queries_keys_and_values(
     x,
-    weight,
+    x_tiles,
+    weight_tiles,
     tokens,
     bias,
     head_gains,
@@ -157,23 +155,33 @@ def _queries_keys_and_values(
     TRANSPOSED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """One program takes one head, of COLUMNS channels. Keys and values go into the cache."""
+    """One program takes one head, of COLUMNS channels. Keys and values go into the cache.
+
+    It lets no kernel start before its own inputs are ready. Otherwise the rest of this layer would
+    take up the multiprocessors while the layer before still needs them.
+    """
     HALF: tl.constexpr = COLUMNS // 2
-    head = tl.program_id(1)
-    outputs = _in_pairs(head * COLUMNS, HALF, COLUMNS)
-    rows, acc = _multiply(x, weight, outputs, tokens, DEPTH, PARTS, ROWS, STEP, TRANSPOSED, OVERLAP)
+    rows, head = _own_rows(ROWS), tl.program_id(1)
+    outputs = head * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    channels = tl.arange(0, HALF)[None, :]
     inside = rows < tokens
     is_value = head >= HEADS + KV_HEADS  # These have no norm, and turn by an angle of 0.
-    if bias is not None:
-        acc += tl.load(bias + outputs).to(tl.float32)[None, :]
-    if head_gains is not None:
-        scale = tl.math.rsqrt(tl.sum(acc * acc, 1) / COLUMNS + EPSILON)[:, None]
-        acc *= tl.where(is_value, 1.0, scale * tl.load(head_gains + outputs, ~is_value)[None, :])
-    a, b = _split_pairs(acc)
-    channels = tl.arange(0, HALF)[None, :]
     c = tl.load(cos + rows * HALF + channels, inside & ~is_value, 1.0)
     s = tl.load(sin + rows * HALF + channels, inside & ~is_value, 0.0)
     slot = tl.load(slots + rows, inside, 0)
+    if bias is not None:
+        biases = tl.load(bias + outputs).to(tl.float32)
+    if head_gains is not None:
+        gains = tl.load(head_gains + outputs, ~is_value, 1.0)
+    acc = _multiply(
+        x, x_tiles, weight_tiles, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, OVERLAP
+    )
+    if bias is not None:
+        acc += biases
+    if head_gains is not None:
+        scale = tl.math.rsqrt(tl.sum(acc * acc, 1) / COLUMNS + EPSILON)[:, None]
+        acc *= tl.where(is_value, 1.0, scale) * gains
+    a, b = tl.split(tl.permute(tl.reshape(acc, [ROWS, 2, HALF]), (0, 2, 1)))
     if head < HEADS:
         out = queries + (rows * HEADS + head) * COLUMNS + channels
     else:
@@ -190,8 +198,14 @@ def _launch(
     constants |= {"DEPTH": depth, "PARTS": parts, **overlapping(x.device)}
     # Only Hopper gains by it, and Triton cannot compile it for a B200.
     plan = plan._replace(transposed=plan.transposed and is_hopper(x.device))
-    tilings = plan.tilings(triton.cdiv(depth, parts))
-    launch(kernel, lambda _: grid, tilings, x, weight, rows, *args, **constants)
+
+    def run(tiling: Tiling) -> None:
+        x_tiles = TensorDescriptor.from_tensor(x, [plan.rows, tiling["STEP"]])
+        weight_tiles = TensorDescriptor.from_tensor(weight, [plan.columns, tiling["STEP"]])
+        kernel[grid](x, x_tiles, weight_tiles, rows, *args, **constants, **tiling)
+
+    variant = kernel.__name__, x.device, *constants.values()
+    with_first_that_fits(plan.tilings(triton.cdiv(depth, parts)), run, variant)
 
 
 def product(
@@ -205,7 +219,8 @@ def product(
 def expand(x: Tensor, weight: Tensor) -> Tensor:
     rows, width = x.shape[0], weight.shape[0] // 2
     out = x.new_empty(rows, width)
-    _launch(_expand, plans_for(rows).expand, x, weight, out, WIDTH=width)
+    plan = in_one_wave(plans_for(rows).expand, rows, weight)
+    _launch(_expand, plan, x, weight, out, WIDTH=width)
     return out
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from training.generation.kernels import attention, products
 from training.generation.kernels.overlap import await_inputs, let_next_start, overlapping
-from training.generation.kernels.plans import plans_for
+from training.generation.kernels.plans import in_one_wave, plans_for
 from training.generation.ops import Residual, TokenLayout
 from training.generation.weights import LayerWeights
 
@@ -48,6 +48,7 @@ class FusedResidual(Residual):
     """
 
     _parts: Tensor | None = None  # [parts, rows, width], which are still to be added
+    _is_first = True  # until a kernel has been launched
 
     def normalised(self, gain: Tensor) -> Tensor:
         x, parts, self._parts = self._x, self._parts, None
@@ -55,8 +56,10 @@ class FusedResidual(Residual):
         _add_and_normalise[(len(x),)](
             *(x, parts, gain, out, 0 if parts is None else len(parts)),
             *(x.shape[1], triton.next_power_of_2(x.shape[1]), self._epsilon),
-            **overlapping(x.device),
+            **overlapping(x.device, self._is_first),
+            num_warps=8,
         )
+        self._is_first = False
         return out
 
     def attend(self, layer: LayerWeights, layout: TokenLayout, cache: Tensor) -> Tensor:
@@ -70,7 +73,7 @@ class FusedResidual(Residual):
     def add_product(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         (rows, depth), width = inputs.shape, weight.shape[0]
         plans = plans_for(rows)
-        plan = plans.contract if depth > 2 * width else plans.project
+        plan = in_one_wave(plans.contract if depth > 2 * width else plans.project, rows, weight)
         if (parts := plan.parts(rows, weight)) > 1:
             self._parts = self._x.new_empty(parts, rows, width)
             products.product(plan, inputs, weight, bias, self._parts)
@@ -80,5 +83,6 @@ class FusedResidual(Residual):
     @staticmethod
     def logits(hidden: Tensor, head: Tensor, bias: Tensor) -> Tensor:
         out = bias.new_empty(1, len(hidden), len(head))
-        products.product(plans_for(len(hidden)).head, hidden, head, bias, out)
+        plan = in_one_wave(plans_for(len(hidden)).expand, len(hidden), head)
+        products.product(plan, hidden, head, bias, out)
         return out[0]
