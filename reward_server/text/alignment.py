@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
 from typing import Literal, NamedTuple
 
-import numpy as np
-
+from reward_server.text.edit_rows import FIRST_ROW, Row, cheapest_of, cost_at, next_row
 from reward_server.text.lattice import ANY_WORD, Choice, Unit, UnitPath, too_many_figures
 
 MatchKeys = Callable[[Unit], Iterable[str]]  # Two units match if they share a key.
@@ -51,13 +48,16 @@ class _Trace(NamedTuple):
     paths: list[UnitPath]
 
 
+# An expected unit, the heard units that it matches, and `next_row`'s ways into its row's cells.
+_Moves = tuple[Unit, int, int, int]
+
+
 class _EditTable:
     """Levenshtein's table between every reading of a text and one reading of a transcript.
 
-    It has a row for each expected unit, whose column `n` holds the fewest edits that account for
-    the first `n` heard units, less the cost of adding them all. An addition thus costs nothing
-    more, and a running minimum carries it along the row. The paths of a choice all start from the
-    same row, and the next choice starts from the minimum of their last rows.
+    It has a row for each expected unit. The paths of a choice all start from the same row, and the
+    next choice starts from the minimum of their last rows. A set of heard units is an integer's
+    bits, as in a `Row`.
     """
 
     def __init__(
@@ -67,107 +67,78 @@ class _EditTable:
         self._heard = [unit for path in heard_paths for unit in path]
         self._rows_left = MAX_TABLE_CELLS // (ROW_OVERHEAD_CELLS + len(self._heard))
         self._keys = keys
-        self._positions_by_key: defaultdict[str, list[int]] = defaultdict(list)
+        self._heard_by_key = by_key = {ANY_WORD: 0}
+        self._required = 0  # the heard units that are not optional
         for position, unit in enumerate(self._heard):
+            bit = 1 << position
             for key in keys(unit):
-                self._positions_by_key[key].append(position)
+                by_key[key] = by_key.get(key, 0) | bit
             if not unit.sounds:
-                self._positions_by_key[ANY_WORD].append(position)
-        addition_costs = list(map(_gap_cost, self._heard))
-        self._all_differ = 1 - np.array(addition_costs, np.int16)
-        self._differences_by_unit: dict[object, np.ndarray] = {}
+                by_key[ANY_WORD] |= bit
+            if not unit.optional:
+                self._required |= bit
 
-        # By choice and path: the row from which the path starts, then a row for each unit.
-        self._rows: list[list[list[np.ndarray]]] = []
-        row = np.zeros(len(self._heard) + 1, np.int16)
+        # By choice: the last row of each path, and the moves along each path.
+        self._rows: list[tuple[list[Row], list[list[_Moves]]]] = []
+        row = FIRST_ROW
         for choice in expected:
-            rows_by_path = self._rows_along(choice, row)
-            self._rows.append(rows_by_path)
-            row = rows_by_path[0][-1]
-            if len(choice) > 1:
-                last_rows = {id(rows[-1]): rows[-1] for rows in rows_by_path}
-                row = reduce(np.minimum, last_rows.values())
-        self.edit_count = row.item(-1) + sum(addition_costs)
+            row = self._add_choice(choice, row)
+        self.edit_count = cost_at(row, len(self._heard)) + self._required.bit_count()
 
-    def _rows_along(self, choice: Choice, start: np.ndarray) -> list[list[np.ndarray]]:
-        """Paths share their rows for as long as their units match the same heard ones."""
-        shared: dict[tuple[int, int, bool], np.ndarray] = {}
-        rows_by_path = []
+    def _add_choice(self, choice: Choice, start: Row) -> Row:
+        """Add the rows of its paths, and return the row from which the next choice starts.
+
+        Paths share their rows for as long as their units are the same, or match nothing.
+        """
+        keys, heard_by_key = self._keys, self._heard_by_key
+        shared: dict[object, tuple[Row, int, int]] = {}
+        last_rows, moves_by_path = [], []
         for path in choice:
-            rows = [start]
+            row, moves = start, []
             for unit in path:
-                differences = self._differences(unit)
-                key = id(rows[-1]), id(differences), unit.optional
-                if key not in shared:
-                    shared[key] = self._next_row(rows[-1], differences, _gap_cost(unit))
-                rows.append(shared[key])
-            rows_by_path.append(rows)
-        return rows_by_path
-
-    def _next_row(self, above: np.ndarray, differences: np.ndarray, gap_cost: int) -> np.ndarray:
-        self._rows_left -= 1
+                matches = 0
+                for key in keys(unit):
+                    matches |= heard_by_key.get(key, 0)
+                identity = matches and (unit.spellings, unit.sounds, unit.syllables)
+                place = id(row), identity, unit.optional
+                if (found := shared.get(place)) is None:
+                    found = shared[place] = next_row(row, matches, self._required, unit.optional)
+                row, pairs, drops = found
+                moves.append((unit, matches, pairs, drops))
+            last_rows.append(row)
+            moves_by_path.append(moves)
+        self._rows_left -= len(shared)
         if self._rows_left < 0:
             raise too_many_figures()
-        row = above + gap_cost
-        later = row[1:]
-        np.minimum(later, above[:-1] + differences, out=later)
-        return np.minimum.accumulate(row)
-
-    def _differences(self, unit: Unit) -> np.ndarray:
-        """Return the cost of pairing this unit with each heard one, less that of adding it."""
-        identity = unit.spellings, unit.sounds, unit.syllables
-        differences = self._differences_by_unit.get(identity)
-        if differences is None:
-            differences = self._all_differ
-            if keys := self._positions_by_key.keys() & self._keys(unit):
-                differences = differences.copy()
-                for key in keys:
-                    for position in self._positions_by_key[key]:
-                        differences[position] = -_gap_cost(self._heard[position])
-            self._differences_by_unit[identity] = differences
-        return differences
+        self._rows.append((last_rows, moves_by_path))
+        return row if len(choice) == 1 else cheapest_of(set(last_rows))
 
     def trace(self) -> _Trace:
         """Trace a cheapest alignment back from the last cell. A tie goes to the usual path."""
         backwards: list[Step] = []
         paths = []
         column = len(self._heard)
-        for choice, rows_by_path in zip(self._expected[::-1], self._rows[::-1], strict=True):
-            costs = [rows[-1].item(column) for rows in rows_by_path]
-            cheapest = costs.index(min(costs))
-            path, rows = choice[cheapest], rows_by_path[cheapest]
-            paths.append(path)
-            for index in reversed(range(len(path))):
-                above, row = rows[index], rows[index + 1]
-                column = self._trace_row(path[index], above, row, column, backwards)
+        choices = zip(self._expected[::-1], self._rows[::-1], strict=True)
+        for choice, (last_rows, moves_by_path) in choices:
+            cheapest = 0
+            if len(choice) > 1:
+                costs = [cost_at(row, column) for row in last_rows]
+                cheapest = costs.index(min(costs))
+            paths.append(choice[cheapest])
+            for unit, matches, pairs, drops in reversed(moves_by_path[cheapest]):
+                # A pair with the heard unit before the column comes first, and then a drop.
+                pairs <<= 1
+                while not (pairs | drops) >> column & 1:
+                    column -= 1
+                    backwards.append(_addition(self._heard[column]))
+                if pairs >> column & 1:
+                    column -= 1
+                    kind: StepKind = "matched" if matches >> column & 1 else "substituted"
+                    backwards.append(Step(kind, unit, self._heard[column]))
+                else:
+                    backwards.append(Step("waived" if unit.optional else "dropped", unit, None))
         backwards += map(_addition, reversed(self._heard[:column]))
         return _Trace(backwards[::-1], paths[::-1])
-
-    def _trace_row(
-        self, unit: Unit, above: np.ndarray, row: np.ndarray, column: int, backwards: list[Step]
-    ) -> int:
-        """Append the steps from `row[column]` to the row above, and return the column there."""
-        differences = self._differences(unit)
-        while True:
-            cost = row.item(column)
-            if column > 0:
-                position = column - 1
-                difference = differences.item(position)
-                if cost == above.item(position) + difference:
-                    heard = self._heard[position]
-                    kind: StepKind = "substituted" if difference + _gap_cost(heard) else "matched"
-                    backwards.append(Step(kind, unit, heard))
-                    return position
-            if cost == above.item(column) + _gap_cost(unit):
-                backwards.append(Step("waived" if unit.optional else "dropped", unit, None))
-                return column
-            column -= 1
-            backwards.append(_addition(self._heard[column]))
-
-
-def _gap_cost(unit: Unit) -> int:
-    """Return the cost of dropping or adding the unit."""
-    return 0 if unit.optional else 1
 
 
 def _addition(unit: Unit) -> Step:
