@@ -27,6 +27,7 @@ from reward_server.text.tags import without_instruction
 from reward_server.text.templates import expand
 
 _HAN = re.compile(f"[{HAN_RANGES}]")
+_DE = re.compile("[的得地]")
 _KANA_AND_HANGUL = "\u3041-\u3096\u30a1-\u30fa\uac00-\ud7a3"  # Each letter is a syllable.
 _LETTER = rf"(?:[^\W0-9_²³{HAN_RANGES}{_KANA_AND_HANGUL}])"
 _INITIALISM = r"(?:[a-zA-Z]\.|Ph\.)+(?:[a-zA-Z]|Sc)\b\.?"  # p.m., U.S., Ph.D.
@@ -72,7 +73,7 @@ class MandarinAndEnglish(Language):
         if not unit.sounds:
             return [key for word in unit.spellings for key in (word, *homophone_keys(word))]
         if toned:
-            return (*unit.spellings, *unit.sounds)
+            return unit.spellings + unit.sounds
         return (*unit.spellings, *[sound.rstrip("123456") for sound in unit.sounds])
 
     def respaced(self, heard: Sequence[Choice], expected: Sequence[Choice]) -> Sequence[Choice]:
@@ -107,15 +108,18 @@ def read_aloud(
             clauses[-1] += span.choices
         else:
             units = han_units(span.han, before, after, likely, span.start)
-            for place, unit in enumerate(units, span.start):
-                if given_sound := given_sounds.get(place):
-                    unit = unit._replace(sounds=(given_sound,))
-                if is_transcript and unit.spellings[0] in "的得地" and "de5" not in unit.sounds:
-                    unit = unit._replace(sounds=(*unit.sounds, "de5"))
-                clauses[-1].append(fixed_choice(unit))
+            if given_sounds:
+                for index, unit in enumerate(units):
+                    if given_sound := given_sounds.get(span.start + index):
+                        units[index] = unit._replace(sounds=(given_sound,))
+            if is_transcript:
+                for de in _DE.finditer(span.han):
+                    if "de5" not in (unit := units[de.start()]).sounds:
+                        units[de.start()] = unit._replace(sounds=(*unit.sounds, "de5"))
+            clauses[-1] += map(fixed_choice, units)
 
     clauses = [clause for clause in clauses if clause]
-    choices = tuple(choice for clause in clauses for choice in with_sandhi(clause))
+    choices = tuple(itertools.chain.from_iterable(map(with_sandhi, clauses)))
     return Lattice(choices, pauses=max(len(clauses) - 1, 0))
 
 

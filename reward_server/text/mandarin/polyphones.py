@@ -215,6 +215,7 @@ _RULES: dict[str, Callable[[Word, Word], tuple[str, ...]]] = {
     "着": _read_zhe,
     **{character: partial(_read_by_role, character) for character in _BY_ROLE},
 }
+READ_BY_NEIGHBOURS = frozenset(_RULES)
 
 
 def lone_readings(

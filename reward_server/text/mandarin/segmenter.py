@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from reward_server.text.mandarin.lexicon import is_listed, word_readings
@@ -14,6 +15,8 @@ with warnings.catch_warnings():
     import jieba
 
 MAX_WORD_CHARACTERS = 8
+# jieba looks for words only among the common characters, and leaves any other by itself.
+_RUN_OR_RARE_CHARACTER = re.compile("[\u4e00-\u9fd5]+|.")
 
 
 class Word(NamedTuple):
@@ -30,25 +33,55 @@ class Word(NamedTuple):
 
 def segment(han: str) -> list[Word]:
     """Split a run of Chinese characters into words that `word_readings` knows, or single ones."""
-    tokenizer = _load_tokenizer()
-    parts_of_speech = _load_parts_of_speech()
-    words = []
-    for piece in tokenizer.cut(_respell_zhe(han), HMM=False):
-        rest = piece
-        while rest:
-            word = _first_word(rest)
-            words.append(Word(word, parts_of_speech.get(word, "x")))
-            rest = rest[len(word) :]
+    words: list[Word] = []
+    for run in _RUN_OR_RARE_CHARACTER.findall(_respell_zhe(han)):
+        for piece in _likeliest_pieces(run):
+            words += _known_words(piece)
     return words
 
 
 def count_of(word: str) -> int:
     """Return how often the word occurred in the texts behind jieba's dictionary."""
-    return _load_tokenizer().FREQ.get(word, 0)
+    return _load_counts()[0].get(word, 0)
 
 
 def is_word(han: str) -> bool:
     return is_listed(han) or count_of(han) > 0
+
+
+def _likeliest_pieces(han: str) -> list[str]:
+    """Split it as jieba's `cut` does without its HMM, but in one pass and half the time."""
+    counts, log_total = _load_counts()
+    length = len(han)
+    # From each place: the log-probability of the best split of the rest, and its first piece's end.
+    scores, ends = [0.0] * (length + 1), [0] * length
+    for start in reversed(range(length)):
+        best = -math.inf
+        end = start + 1
+        # The start of a longer word is listed too, with a count of 0.
+        while end <= length and (count := counts.get(han[start:end])) is not None:
+            if count and (score := math.log(count) - log_total + scores[end]) >= best:
+                best, ends[start] = score, end
+            end += 1
+        if not ends[start]:  # A character that starts no word counts as seen once.
+            best, ends[start] = scores[start + 1] - log_total, start + 1
+        scores[start] = best
+
+    pieces = []
+    start = 0
+    while start < length:
+        pieces.append(han[start : ends[start]])
+        start = ends[start]
+    return pieces
+
+
+@lru_cache(maxsize=1 << 16)
+def _known_words(piece: str) -> tuple[Word, ...]:
+    """Split one of jieba's words into those that have readings."""
+    if not piece:
+        return ()
+    word = _first_word(piece)
+    return Word(word, _load_parts_of_speech().get(word, "x")), *_known_words(piece[len(word) :])
 
 
 def _first_word(han: str) -> str:
@@ -78,15 +111,13 @@ def _is_word_with_zhu(pair: str) -> bool:
 
 
 @cache
-def _load_tokenizer() -> jieba.Tokenizer:
-    """Fill in a tokenizer's internal fields, in place of calling its `initialize`.
+def _load_counts() -> tuple[dict[str, int], float]:
+    """Return the count of each word in jieba's dictionary, and the logarithm of their total.
 
-    That method prints, and keeps a cache in the temporary folder that all users share.
+    A tokenizer's `initialize` would print, and keep a cache in the folder that all users share.
     """
-    tokenizer = jieba.Tokenizer()
-    tokenizer.FREQ, tokenizer.total = tokenizer.gen_pfdict(tokenizer.get_dict_file())
-    tokenizer.initialized = True
-    return tokenizer
+    counts, total = jieba.Tokenizer.gen_pfdict(jieba.Tokenizer().get_dict_file())
+    return counts, math.log(total)
 
 
 @cache
@@ -95,7 +126,7 @@ def _load_parts_of_speech() -> dict[str, str]:
 
     The public way, `jieba.posseg`, would initialise jieba's own tokenizer.
     """
-    with _load_tokenizer().get_dict_file() as file:
+    with jieba.Tokenizer().get_dict_file() as file:
         lines = file.read().decode().splitlines()
     entries = (line.split() for line in lines)
     return {word: pos for word, _frequency, pos in entries if len(word) == 1 or is_listed(word)}

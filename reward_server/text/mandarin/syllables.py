@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
-from reward_server.text.lattice import Choice, Unit
+from reward_server.text.lattice import Choice, Unit, UnitPath
 from reward_server.text.mandarin.lexicon import character_readings, word_readings
 from reward_server.text.mandarin.polyphone_model import LikelyReadings
-from reward_server.text.mandarin.polyphones import lone_readings
+from reward_server.text.mandarin.polyphones import FOREIGN_WORD, READ_BY_NEIGHBOURS, lone_readings
 from reward_server.text.mandarin.segmenter import Word, is_word, segment
 
 _ALWAYS_NEUTRAL = "的得地了着么"  # Where these are neutral, careful speech leaves them so.
@@ -25,33 +25,52 @@ def han_units(
     words = [before, *segment(han), after]
     units: list[Unit] = []
     for previous, word, following in zip(words, words[1:], words[2:], strict=False):
-        place = start + len(units)
-        listed = word_readings(word.text) if len(word.text) > 1 else None
-        if listed is None:
-            by_model = partial(likely.at, place) if likely else None
-            readings = [lone_readings(word.text, previous, following, by_model)]
+        text, first = word.text, len(units)
+        if len(text) > 1:
+            units += _likely_units(text, likely, start + first) if likely else _usual_units(text)
+            if text[0] == "得" and len(previous.text) == 1 and previous.pos == "v":
+                # 做得到 is 做 得 到, however it was segmented.
+                units[first] = units[first]._replace(sounds=(*units[first].sounds, "de5"))
+        elif likely or text in READ_BY_NEIGHBOURS:
+            by_model = partial(likely.at, start + first) if likely else None
+            units.append(Unit((text,), lone_readings(text, previous, following, by_model)))
         else:
-            if likely is not None:
-                listed = [_narrowed(each, likely, at) for at, each in enumerate(listed, place)]
-            readings = list(map(_with_full_tones, word.text, listed))
-            if word.text[0] == "得" and len(previous.text) == 1 and previous.pos == "v":
-                readings[0] += ("de5",)  # 做得到 is 做 得 到, however it was segmented.
+            units += _usual_units(text)
 
-        for index, (character, sounds) in enumerate(zip(word.text, readings, strict=True)):
-            if character == "儿" and units and not units[-1].optional:
-                is_erhua = (
-                    "er5" in listed[index] if listed else _takes_erhua(previous, bool(likely))
-                )
-                if is_erhua:
-                    units.append(_ERHUA)
+        if "儿" in text:
+            for at in range(max(first, 1), len(units)):
+                if text[at - first] != "儿" or units[at - 1].optional:
                     continue
-            units.append(Unit((character,), sounds, starts_word=index == 0))
+                is_listed = len(text) > 1
+                if "er5" in units[at].sounds if is_listed else _takes_erhua(previous, bool(likely)):
+                    units[at] = _ERHUA
+    return units
+
+
+@lru_cache(maxsize=1 << 15)
+def _usual_units(word: str) -> tuple[Unit, ...]:
+    """Return a word's units, with the readings that they have where the context does not decide."""
+    if len(word) == 1:
+        return (Unit((word,), lone_readings(word, FOREIGN_WORD, FOREIGN_WORD)),)
+    return tuple(
+        Unit((word[index],), _with_full_tones(word[index], sounds), starts_word=index == 0)
+        for index, sounds in enumerate(word_readings(word) or ())
+    )
+
+
+def _likely_units(word: str, likely: LikelyReadings, place: int) -> list[Unit]:
+    """Return the units of the word at this place in a text."""
+    units = list(_usual_units(word))
+    for index, listed in enumerate(word_readings(word) or ()):
+        if len(listed) > 1:
+            sounds = _with_full_tones(word[index], _narrowed(listed, likely, place + index))
+            units[index] = units[index]._replace(sounds=sounds)
     return units
 
 
 def _narrowed(listed: tuple[str, ...], likely: LikelyReadings, place: int) -> tuple[str, ...]:
     """Let the model choose where the dictionaries give a word's character several readings."""
-    if len(listed) == 1 or any(sound[-1] == "5" or sound[:-1] in ("yi", "bu") for sound in listed):
+    if any(sound[-1] == "5" or sound[:-1] in ("yi", "bu") for sound in listed):
         return listed
     by_model = likely.at(place, listed, is_listed=True)
     return tuple(sound for sound in listed if sound in by_model) or listed
@@ -90,37 +109,45 @@ def _full_tone(character: str, neutral: str) -> str:
 
 def with_sandhi(clause: Sequence[Choice]) -> list[Choice]:
     """Add the tones that each syllable takes before the next. Its own stay valid too."""
-    # The clause is walked backwards, carrying the tones with which the rest of it can begin.
+    # The clause is walked backwards, carrying the sounds with which the rest of it can begin.
     choices: list[Choice] = []
-    tones_after_choice: set[str] = set()
+    sounds_after_choice: tuple[str, ...] = ()
     for choice in reversed(clause):
-        paths = []
-        opening_tones: set[str] = set()
+        paths: Choice = ()
+        opening_sounds: tuple[str, ...] = ()
         for path in choice:
-            units = []
-            next_tones = tones_after_choice
-            for unit in reversed(path):
-                units.append(_with_sandhi_before(unit, next_tones))
-                own_tones = {sound[-1] for sound in unit.sounds}
-                next_tones = own_tones | next_tones if unit.optional else own_tones
-            paths.append(tuple(reversed(units)))
-            opening_tones |= next_tones
-        choices.append(tuple(paths))
-        tones_after_choice = opening_tones
+            units: UnitPath = ()
+            next_sounds = sounds_after_choice
+            for unit in path[::-1]:
+                units = (_with_sandhi_before(unit, next_sounds), *units)
+                next_sounds = _either(unit.sounds, next_sounds) if unit.optional else unit.sounds
+            paths += (units,)
+            opening_sounds = _either(opening_sounds, next_sounds)
+        choices.append(paths)
+        sounds_after_choice = opening_sounds
     return choices[::-1]
 
 
-def _with_sandhi_before(unit: Unit, next_tones: set[str]) -> Unit:
+def _either(sounds: tuple[str, ...], others: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple({*sounds, *others}) if sounds else others
+
+
+def _with_sandhi_before(unit: Unit, next_sounds: tuple[str, ...]) -> Unit:
     changed = []
-    if "3" in next_tones:
-        changed += [sound[:-1] + "2" for sound in unit.sounds if sound[-1] == "3"]
+    for sound in unit.sounds:
+        if sound[-1] == "3" and _has_tone(next_sounds, "3"):
+            changed.append(sound[:-1] + "2")
     if "一" in unit.spellings:
-        if next_tones & {"4", "5"}:
+        if _has_tone(next_sounds, "45"):
             changed.append("yi2")
-        if next_tones & {"1", "2", "3"}:
+        if _has_tone(next_sounds, "123"):
             changed.append("yi4")
-    if "不" in unit.spellings and "4" in next_tones:
+    if "不" in unit.spellings and _has_tone(next_sounds, "4"):
         changed.append("bu2")
     if not changed:
         return unit
     return unit._replace(sounds=tuple(dict.fromkeys((*unit.sounds, *changed))))
+
+
+def _has_tone(sounds: tuple[str, ...], tones: str) -> bool:
+    return any(sound[-1] in tones for sound in sounds)
