@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from reward_server.limits import MAX_TEXT_CHARACTERS
@@ -55,6 +55,11 @@ class ExpectedText:
     tags: tuple[str, ...] = ()  # that are silent, and that a recogniser may repeat
     speech: str = ""  # the text without them
 
+    @cached_property
+    def free_fillers(self) -> int:
+        """How many hesitations and notes a transcript may have at no cost."""
+        return count_free_fillers(self.lattice, self.language.code) + len(self.tags)
+
 
 @dataclass(frozen=True)
 class TextComparison:
@@ -77,15 +82,18 @@ class TextComparison:
                 units.append(expected)
         return units
 
-    @property
+    @cached_property
+    def heard_units(self) -> Sequence[Unit]:
+        return [heard for _, _, heard in self.steps if heard]
+
+    @cached_property
     def heard_syllables(self) -> int:
-        return sum(step.heard.syllables for step in self.steps if step.heard)
+        return sum(unit.syllables for unit in self.heard_units)
 
     @property
     def heard_nothing(self) -> bool:
         """Whether the transcript is empty, or holds only punctuation, tags and fillers."""
-        heard = (step.heard for step in self.steps if step.heard)
-        return not self.has_match and all(unit.optional for unit in heard)
+        return all(unit.optional for unit in self.heard_units) and not self.has_match
 
     @property
     def has_match(self) -> bool:
@@ -195,9 +203,8 @@ class TextComparer:
     def _read_transcript(self, transcript: str, expected: ExpectedText) -> Lattice:
         """Of what it has in brackets, only notes and known tags are not words that were said."""
         language = expected.language
-        known = listed_tags({*self._config.silent_tags, *expected.tags})
         transcript = SPECIAL_TOKEN.sub(space_for, transcript)
-        parts = re.split(f"({known.pattern}|{NOTE.pattern})", transcript)
+        parts = _tag_or_note((*self._config.silent_tags, *expected.tags)).split(transcript)
         choices: list[Choice] = []
         for index, part in enumerate(parts):
             if index % 2 and part not in expected.speech:
@@ -207,8 +214,7 @@ class TextComparer:
                 said = self._read(words, lambda words, _: language.read(words, is_transcript=True))
                 choices += said.choices
         fillers = {*hesitations(language.code), *parts[1::2]}
-        free = count_free_fillers(expected.lattice, language.code) + len(expected.tags)
-        return Lattice(waive_fillers(choices, fillers, free))
+        return Lattice(waive_fillers(choices, fillers, expected.free_fillers))
 
     def _compare(
         self, text: str, pinyin: str | None, transcript: str, language: str | None = None
@@ -251,6 +257,11 @@ class TextComparer:
             return lattice
         choices = tuple(tuple(map(_split_into_letters, choice)) for choice in lattice.choices)
         return Lattice(choices, lattice.pauses, lattice.noises)
+
+
+@lru_cache(maxsize=256)
+def _tag_or_note(tags: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(f"({listed_tags(set(tags)).pattern}|{NOTE.pattern})")
 
 
 def _nothing_to_pronounce() -> RowError:

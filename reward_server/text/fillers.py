@@ -60,8 +60,9 @@ def waive_fillers(
 ) -> tuple[Choice, ...]:
     """Make the first `count` fillers optional. Any more are words like the rest."""
     waived = list(choices)
-    for index, (usual, *others) in enumerate(choices):
+    for index, choice in enumerate(choices):
+        usual = choice[0]
         if count and len(usual) == 1 and usual[0].spellings[0] in fillers:
-            waived[index] = ((usual[0]._replace(optional=True),), *others)
+            waived[index] = ((usual[0]._replace(optional=True),), *choice[1:])
             count -= 1
     return tuple(waived)

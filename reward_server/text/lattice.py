@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from reward_server.records import RowError
@@ -49,8 +51,8 @@ class Lattice:
     pauses: int = 0  # marks at which a speaker may stop
     noises: int = 0  # tags for laughs and breaths, which take time too
 
-    @property
-    def usual_units(self) -> list[Unit]:
+    @cached_property
+    def usual_units(self) -> Sequence[Unit]:
         """The units of the most usual reading."""
         return [unit for choice in self.choices for unit in choice[0]]
 
@@ -60,15 +62,13 @@ class Lattice:
         start = 0
         for choice in self.choices:
             length = len(choice[0])
-            choices.append(
-                tuple(
-                    tuple(
-                        unit._replace(place=start + index * length // len(path))
-                        for index, unit in enumerate(path)
-                    )
-                    for path in choice
-                )
-            )
+            paths = []
+            for path in choice:
+                units = []
+                for index, unit in enumerate(path):
+                    units.append(Unit(*unit[:-1], place=start + index * length // len(path)))
+                paths.append(tuple(units))
+            choices.append(tuple(paths))
             start += length
         return Lattice(tuple(choices), self.pauses, self.noises)
 

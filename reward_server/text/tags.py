@@ -35,7 +35,7 @@ _OPENING, _CLOSING = r"[\[(<*（【]\s?", r"\.?\s?[\])>*）】]"
 
 
 def _note_of(sound: str) -> str:
-    return rf"(?i:{_OPENING}(?:(?:{_MANNER}) ){{0,2}}(?:{sound})(?: (?:{_MANNER}))?{_CLOSING})"
+    return rf"{_OPENING}(?i:(?:(?:{_MANNER}) ){{0,2}}(?:{sound})(?: (?:{_MANNER}))?{_CLOSING})"
 
 
 # What a recogniser writes for a sound that is not speech: (laughs), [upbeat music].
@@ -44,7 +44,8 @@ _KEY = "enter|return|tab|esc|escape|space|shift|ctrl|alt|del|delete|backspace"
 # Whatever has the form of a tag, under any family. A phrase in brackets is an editor's, as are
 # [he] and [sic]. Nor are CosyVoice3's pronunciations tags: [j][iang], [EH1].
 TAG = re.compile(
-    "|".join(
+    rf"(?={_OPENING})(?:"  # Each has a bracket, and looking for that first is far quicker.
+    + "|".join(
         [
             SPECIAL_TOKEN.pattern,
             _note_of(_SPEAKERS_SOUND),
@@ -54,6 +55,7 @@ TAG = re.compile(
             rf"<(?!(?:{_KEY})>)/?[a-z][a-z0-9_-]{{1,19}}(?: [a-z:-]+=[^<>]{{1,60}})? ?/?>",
         ]
     )
+    + ")"
 )
 _SPACED_SCRIPT = re.compile("[!-\u0dff]{2}")  # Thai and the scripts of East Asia come later.
 _LISTED_TAG = re.compile(r"[^\w\s].{0,58}[^\w\s]")
