@@ -64,8 +64,9 @@ def guard_penalties(config: GuardsConfig, row: HeardRow) -> dict[str, float]:
 
 
 def _says_none_of_it(comparison: TextComparison) -> bool:
-    units = sum(1 for step in comparison.steps if step.expected)
-    return not comparison.has_match and units > MAX_MISHEARD_UNITS
+    if comparison.has_match:
+        return False
+    return sum(1 for step in comparison.steps if step.expected) > MAX_MISHEARD_UNITS
 
 
 def _sound_factors(config: GuardsConfig, row: HeardRow, timing: Timing) -> dict[str, float]:
@@ -78,7 +79,8 @@ def _sound_factors(config: GuardsConfig, row: HeardRow, timing: Timing) -> dict[
     else:
         syllables = rough_syllables(row.transcription.transcript)
         unexplained = unexplained_by_count(timing.levels, syllables)
-    excess = sum(max(seconds - config.unexplained_sound, 0) for seconds in unexplained.sounds)
+    limit = config.unexplained_sound
+    excess = sum(seconds - limit for seconds in unexplained.sounds if seconds > limit)
     excess -= LONGEST_NOISE_SECONDS * row.expected.lattice.noises
 
     factors = _silence_factors(config, row, Timing.of(unexplained.levels, timing.duration), pieces)
@@ -94,10 +96,9 @@ def _sound_factors(config: GuardsConfig, row: HeardRow, timing: Timing) -> dict[
 
 def _has_repeat(comparison: TextComparison) -> bool:
     """Tell whether some run of added units mostly says again what comes just before or after it."""
-    heard = [(step.heard, step.kind == "added") for step in comparison.steps if step.heard]
-    units = [unit for unit, _ in heard]
+    units = comparison.heard_units
     end = 0
-    for is_added, run in groupby(added for _, added in heard):
+    for is_added, run in groupby([kind == "added" for kind, _, heard in comparison.steps if heard]):
         start, end = end, end + len(list(run))
         # Where letters are the units, one that is doubled within a word is no repeat.
         if is_added and any(unit.syllables for unit in units[start:end]):
@@ -117,7 +118,7 @@ def _is_cut_short(comparison: TextComparison, timing: Timing, pieces: Sequence[T
     """Tell whether the clip ends while it is still loud, or just after its last unit has begun."""
     if timing.levels[-1] > timing.loudness - ENDED_BELOW_PEAK_DB:
         return True
-    *units, last_unit = (step.heard for step in comparison.steps if step.heard)
+    *units, last_unit = comparison.heard_units
     shortest = SHORTEST_ENDING_SECONDS
     if units and pieces:  # Fast speech has whole syllables that are shorter still.
         pace = (pieces[-1].start - pieces[0].start) / len(units)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ SPARE_PEAKS = 1
 SECONDS_PER_PEAK = 0.15
 STEADY_FRAMES = 25
 
+_ZERO = np.zeros(1)
 _DIGIT_OR_SIGN = regex.compile(r"[\p{N}\p{Sc}%]")
 _CASED_LETTER = regex.compile(r"[\p{Ll}\p{Lu}]")
 _OTHER_LETTER = regex.compile(r"[\p{Lo}\p{Lm}]")
@@ -66,13 +68,14 @@ def spoken_pieces(transcript: str, pieces: Sequence[TimedPiece]) -> list[TimedPi
         range(count_letters(transcript[: note.start()]), count_letters(transcript[: note.end()]))
         for note in NOTE.finditer(transcript)
     ]
-    spoken = []
-    letters_before = 0
-    for piece in pieces:
-        if rough_syllables(piece.text) and not any(letters_before in note for note in notes):
-            spoken.append(piece)
-        letters_before += count_letters(piece.text)
-    return spoken
+    if notes:
+        letters_before = accumulate((count_letters(piece.text) for piece in pieces), initial=0)
+        pieces = [
+            piece
+            for piece, before in zip(pieces, letters_before, strict=False)
+            if not any(before in note for note in notes)
+        ]
+    return [piece for piece in pieces if rough_syllables(piece.text)]
 
 
 def unexplained_by_times(levels: np.ndarray, pieces: Sequence[TimedPiece]) -> Unexplained:
@@ -81,30 +84,39 @@ def unexplained_by_times(levels: np.ndarray, pieces: Sequence[TimedPiece]) -> Un
     Times are inexact. So a piece that is short for its syllables explains some of the gaps beside
     it, and one that is too long for them has swallowed something, which is added to those gaps.
     """
-    starts, ends = np.array([(piece.start, piece.end) for piece in pieces]).T
+    texts, *times = zip(*pieces, strict=True)
+    starts, ends = np.array(times)
     by_one_frame = median((ends - starts).tolist()) < ONE_FRAME_SECONDS
     slack = ONE_FRAME_SLACK_SECONDS if by_one_frame else SLACK_SECONDS
-    edges = np.arange(len(levels) + 1) / LEVELS_PER_SECOND  # of the frames
+    earliest, latest = starts - slack, ends + slack
+    edges = np.arange(len(levels) + 1.0) / LEVELS_PER_SECOND  # of the frames
     in_a_piece = np.zeros(len(levels), bool)
-    for first, last in edges.searchsorted(np.transpose([starts - slack, ends + slack])).tolist():
-        in_a_piece[max(first - 1, 0) : last] = True
+    firsts, lasts = edges.searchsorted([earliest, latest]).tolist()
+    for first, last in zip(firsts, lasts, strict=True):
+        in_a_piece[first - 1 if first else 0 : last] = True
     if not in_a_piece.any():  # The times lie outside the clip.
         return Unexplained([edges[-1]], levels)
     weights = _weights(levels, in_a_piece)
-    sound_so_far = np.append(0, weights.cumsum()) / LEVELS_PER_SECOND
+    sound_so_far = np.concatenate([_ZERO, weights.cumsum()]) / LEVELS_PER_SECOND
+    by_start, by_end, by_earliest, by_latest = np.interp(
+        [starts, ends, earliest, latest], edges, sound_so_far
+    )
 
-    def sound(since: np.ndarray, until: np.ndarray) -> np.ndarray:
-        before, after = np.interp([since, until], edges, sound_so_far)
-        return (after - before).clip(min=0)
-
-    lengths = np.array([rough_syllables(piece.text) + EXTRA_LENGTH for piece in pieces])
-    paces = sound(starts[:-1], starts[1:]) / lengths[:-1]
+    lengths = np.array([rough_syllables(text) + EXTRA_LENGTH for text in texts])
+    paces = _sound_between(by_start[:-1], by_start[1:]) / lengths[:-1]
     longest = LONGEST_RATIO * median([*paces.tolist(), USUAL_PACE, USUAL_PACE]) * lengths
-    overrun = sound(starts, ends) - longest
+    overrun = _sound_between(by_start, by_end) - longest
     overrun[overrun > 0] *= OVERRUN_SHARE  # since it counts on both sides
-    gaps = sound(np.append(0, ends + slack), np.append(starts - slack, edges[-1]))
-    left = gaps + np.append(0, overrun) + np.append(overrun, 0)
+    left = _sound_between(
+        np.concatenate([_ZERO, by_latest]), np.concatenate([by_earliest, sound_so_far[-1:]])
+    )
+    left[1:] += overrun
+    left[:-1] += overrun
     return Unexplained(left.tolist(), np.where(in_a_piece | (weights > 0.5), levels, SILENT_DB))
+
+
+def _sound_between(so_far: np.ndarray, later: np.ndarray) -> np.ndarray:
+    return np.maximum(later - so_far, 0.0)
 
 
 def unexplained_by_count(levels: np.ndarray, syllables: float) -> Unexplained:
@@ -122,8 +134,8 @@ def unexplained_by_count(levels: np.ndarray, syllables: float) -> Unexplained:
 
 def _weights(levels: np.ndarray, speech: np.ndarray) -> np.ndarray:
     """Return how far each frame counts as sound. Noise that lies under the speech too does not."""
-    first, last = np.flatnonzero(speech)[[0, -1]]
-    during_speech = np.sort(levels[first : last + 1])
+    (frames,) = speech.nonzero()
+    during_speech = np.sort(levels[frames[0] : frames[-1] + 1])
     peak, background = levels[speech].max(), during_speech[len(during_speech) // 30]
     above_background = min(background + MIN_SWING_DB, peak - FULL_BELOW_PEAK_DB)
     faint = max(peak - NONE_BELOW_PEAK_DB, above_background)

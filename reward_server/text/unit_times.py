@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate, chain, groupby, pairwise
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from rapidfuzz.distance import Levenshtein
@@ -14,7 +15,7 @@ Span = tuple[float, float]  # a start and an end, in seconds
 
 # A recogniser may time a piece by any part of its sound, and a slow syllable is this long.
 REACH_SECONDS = 0.3
-_NOT_HEARD = {"time": None, "start": None, "end": None}
+_NOT_HEARD = None, None, None
 
 
 class TimedPiece(NamedTuple):
@@ -35,21 +36,29 @@ def timed_units(
 
     `place` counts the units of the text's usual reading, whichever reading was taken. Something
     that was added has the place of the unit after it. A unit's `start` and `end` stay within the
-    nearest of the audio's `stretches` of sound.
+    nearest of the audio's `stretches` of sound, which are in order.
     """
-    heard = [step.heard.spellings[0] for step in steps if step.heard]
-    times = iter([_times(letters, stretches) for letters in _letter_spans(heard, pieces)])
+    heard = [unit.spellings[0] for _, _, unit in steps if unit]
+    times = _times(_letter_spans(heard, pieces), stretches)
     entries = []
     next_place = 0
     for kind, expected, heard_unit in steps:
-        when = next(times, _NOT_HEARD) if heard_unit else _NOT_HEARD
+        time, start, end = next(times, _NOT_HEARD) if heard_unit else _NOT_HEARD
         place = next_place
         if expected:
             place = next_place if expected.place is None else expected.place
             next_place = place + 1
         if kind != "waived":
-            unit = expected.spellings[0] if expected else None
-            entries.append({"unit": unit, "place": place, "right": kind == "matched", **when})
+            entries.append(
+                {
+                    "unit": expected.spellings[0] if expected else None,
+                    "place": place,
+                    "right": kind == "matched",
+                    "time": time,
+                    "start": start,
+                    "end": end,
+                }
+            )
     return entries
 
 
@@ -63,30 +72,49 @@ def _letter_spans(units: Sequence[str], pieces: Sequence[TimedPiece]) -> list[Sp
     Where reading the transcript has changed its letters, as for a figure, the new ones are spread
     over the time of the old.
     """
-    letter_times = []
+    written: list[str] = []
+    letter_times: list[float] = []
     for text, start, end in pieces:
-        count = count_letters(text)
-        letter_times += [start + (end - start) * (at + 0.5) / count for at in range(count)]
-    if not letter_times:
+        written += map(str.lower, filter(str.isalnum, text))
+        count = len(written) - len(letter_times)
+        for at in range(count):
+            letter_times.append(start + (end - start) * (at + 0.5) / count)
+    if not written:
         return []
-    written = [letter.lower() for text, *_ in pieces for letter in text if letter.isalnum()]
-    spelled = [[letter.lower() for letter in unit if letter.isalnum()] or ["?"] for unit in units]
+    spelled: list[str] = []
+    ends = [0]  # of each unit's letters
+    for unit in units:
+        spelled += map(str.lower, filter(str.isalnum, unit))
+        if len(spelled) == ends[-1]:
+            spelled.append("?")
+        ends.append(len(spelled))
 
     times: list[float] = []  # of the units' letters
-    changes = Levenshtein.opcodes(list(chain(*spelled)), written)
+    changes = Levenshtein.opcodes(spelled, written)
     for _, group in groupby(changes, lambda change: change.tag == "equal"):
         run = list(group)  # of letters that were all kept, or all changed
         count, first = run[-1].src_end - run[0].src_start, run[0].dest_start
         old = letter_times[first : run[-1].dest_end] or [letter_times[max(first - 1, 0)]]
-        times += [old[int((at + 0.5) * len(old) / count)] for at in range(count)]
-    ends = accumulate(map(len, spelled), initial=0)
+        if len(old) != count:
+            old = [old[int((at + 0.5) * len(old) / count)] for at in range(count)]
+        times += old
     return [(times[start], times[end - 1]) for start, end in pairwise(ends)]
 
 
-def _times(letters: Span, stretches: Sequence[Span]) -> dict[str, float]:
-    time = sum(letters) / 2
-    start, end = letters[0] - REACH_SECONDS, letters[1] + REACH_SECONDS
-    if stretches:
-        first, last = min(stretches, key=lambda each: max(each[0] - time, time - each[1]))
-        start, end = (min(max(edge, first), last) for edge in (start, end))
-    return {"time": round(time, 3), "start": round(start, 3), "end": round(end, 3)}
+def _times(
+    letter_spans: Sequence[Span], stretches: Sequence[Span]
+) -> Iterator[tuple[float, float, float]]:
+    """Yield each unit's time, start and end."""
+    stretch_ends = [end for _, end in stretches]
+    for first_letter, last_letter in letter_spans:
+        time = (first_letter + last_letter) / 2
+        start, end = first_letter - REACH_SECONDS, last_letter + REACH_SECONDS
+        if stretches:
+            # This is the first stretch that has not ended, or else the last.
+            index = bisect_left(stretch_ends, time, 0, len(stretches) - 1)
+            if index and time - stretch_ends[index - 1] <= stretches[index][0] - time:
+                index -= 1
+            first, last = stretches[index]
+            start = first if start < first else last if start > last else start
+            end = first if end < first else last if end > last else end
+        yield round(time, 3), round(start, 3), round(end, 3)

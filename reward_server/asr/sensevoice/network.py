@@ -157,15 +157,12 @@ class SenseVoice(Recogniser):
         if _NOT_FINITE in frame_ids:
             return None
         ids, times = [], []
-        start = -TAG_FRAMES
+        end = -TAG_FRAMES
         for piece_id, run in itertools.groupby(frame_ids):
-            end = start + len(list(run))
+            start, end = end, end + len(list(run))
             if piece_id != self._blank_id:
                 ids.append(piece_id)
-                # The first frame is centred on the start of the clip.
-                edges = (max(frame - 0.5, 0) * FRAME_SECONDS for frame in (start, end))
-                times.append(TimedPiece(self._spell_piece(piece_id), *edges))
-            start = end
+                times.append(TimedPiece(self._spell_piece(piece_id), _edge(start), _edge(end)))
         transcript = _TAG.sub("", self._spell(ids)).strip()
 
         likelihood = None
@@ -183,6 +180,11 @@ class SenseVoice(Recogniser):
         emotions, events = (dict(zip(tag_ids, each, strict=True)) for each in probabilities)
         emotion, event = map(names.get, frame_ids[frames])
         return HeardTags(emotion, event, emotions, events)
+
+
+def _edge(frame: int) -> float:
+    """Return the time at which a frame starts. The first is centred on the start of the clip."""
+    return (frame - 0.5) * FRAME_SECONDS if frame > 0 else 0.0
 
 
 def _load_tokenizer(files: FunasrFolder) -> SentencePieceProcessor:
