@@ -12,3 +12,4 @@ from .kernels.launch import launch as launch
 from .kernels.launch import multiprocessors as multiprocessors
 from .kernels.launch import with_first_that_fits as with_first_that_fits
 from .recovery import start_isolated as start_isolated
+from .shape_caches import unplanned_attention as unplanned_attention

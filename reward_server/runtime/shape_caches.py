@@ -8,8 +8,10 @@ mini on a CPU grows by over a gigabyte.
 from __future__ import annotations
 
 import os
+from contextlib import AbstractContextManager
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # Enough for the convolutions that a batch repeats in every block and Euler step.
 CAPACITIES = {
@@ -27,3 +29,10 @@ def bound_shape_caches(device: torch.device) -> None:
         os.environ.setdefault(variable, str(entries))
     if device.type == "cuda":
         torch.backends.cuda.cufft_plan_cache[device].max_size = FFT_PLANS
+
+
+def unplanned_attention() -> AbstractContextManager[object]:
+    """Keep torch's attention off cuDNN, which takes about 50 ms to plan for each new shape."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )

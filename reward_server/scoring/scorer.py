@@ -87,6 +87,7 @@ class Scorer:
         self, settings: Settings, snapshot: ScorerSnapshot | None, given: Mapping[str, GivenObject]
     ) -> None:
         self.settings = settings = with_shortcuts_read(settings)
+        self._usual_recogniser = settings.recogniser  # which may take reading the model's folder
         self.meter = Meter()
         self._lock = threading.Lock()
         self._reward_config = snapshot.config if snapshot else load_reward(settings.reward)
@@ -490,7 +491,7 @@ class Scorer:
         except RowError as failure:
             return failure.score
         # A score names its recognisers unless they go without saying.
-        if only := scores.get(OWN_TRANSCRIPT) or scores.get(self.settings.recogniser):
+        if only := scores.get(OWN_TRANSCRIPT) or scores.get(self._usual_recogniser):
             return only
         return lowest_score(scores)
 

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from reward_server.runtime import unplanned_attention
 from training.generation.architecture import plain_model, product_type
 
 
@@ -24,7 +25,10 @@ def as_served(model: Any, dtype: torch.dtype) -> Iterator[Any]:
     network, is_half = plain_model(model), dtype != torch.float32
     was_training = network.training
     try:
-        with torch.autocast(network.device.type, dtype if is_half else None, enabled=is_half):
+        with (
+            torch.autocast(network.device.type, dtype if is_half else None, enabled=is_half),
+            unplanned_attention(),
+        ):
             yield network.eval()
     finally:
         network.train(was_training)

@@ -20,6 +20,7 @@ from reward_server.audio.io import SPEECH_RATE
 from reward_server.console.logs import quiet_transformers
 from reward_server.runtime.batching import padded_batches
 from reward_server.runtime.heartbeat import beat
+from reward_server.runtime.shape_caches import unplanned_attention
 from reward_server.text.unit_times import TimedPiece
 
 _WINDOW_SAMPLES = 30 * SPEECH_RATE  # Few were trained on more, and attention grows with its square.
@@ -53,7 +54,7 @@ class PretrainedRecogniser(Recogniser):
         budget = _BATCH_SECONDS[self._network.device.type] * SPEECH_RATE * self._masks_padding
         parts: list[dict[int, Transcription | None]] = [{} for _ in clips]
         # Their layer drop draws random numbers even now, and a trainer may share the generator.
-        with torch.random.fork_rng(devices=[]), quiet_transformers():
+        with torch.random.fork_rng(devices=[]), quiet_transformers(), unplanned_attention():
             for language, windows in by_language.items():
                 for rows in padded_batches([len(window.audio) for window in windows], budget):
                     beat()

@@ -9,14 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reward_server.asr.whisper.layers import joined_projection, linear, linear_gelu, linear_of
 from reward_server.runtime.packing import upload
+from reward_server.runtime.shape_caches import unplanned_attention
 
 _ROUND = 32  # A GPU's matrix products are several times slower at sizes that are not round.
-# Nearly every pass has a new shape, for which cuDNN would first make a plan.
-_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class DecoderState:
@@ -84,7 +82,7 @@ class WhisperDecoder(nn.Module):
         layout = _Layout(torch.arange(len(ids), device=device)[:, None], places, mask)
 
         aligned = x.new_zeros(len(x), state.encoded.shape[1])
-        with sdpa_kernel(_ATTENTION_KERNELS):
+        with unplanned_attention():
             for number, (block, cache) in enumerate(zip(self.blocks, state.cache, strict=True)):
                 weights = block(x, cache, layout, state)
                 if number in self._aligning_layers:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from reward_server.families.qwen3_tts.config import CodecSizes
 from reward_server.runtime.packing import Packing
+from reward_server.runtime.shape_caches import unplanned_attention
 
 
 class _Windows:
@@ -73,6 +74,7 @@ class WindowedTransformer(nn.Module):
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         windows = _Windows(packing, self._sizes)
         x = self.input_proj(x)
-        for layer in self.layers:
-            x = layer(x, windows)
+        with unplanned_attention():
+            for layer in self.layers:
+                x = layer(x, windows)
         return self.output_proj(self.norm(x))
