@@ -104,6 +104,18 @@ class CheckpointReviewer:
         )
 
 
+class EarlierShuffles(TrainerCallback):
+    """Gives a resumed run the order of texts that it would have had in this epoch.
+
+    TRL's sampler draws each epoch's order from one generator, which no checkpoint stores.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        batches = others["train_dataloader"].batch_sampler
+        for _ in range(state.global_step // len(batches)):
+            next(iter(batches))
+
+
 class CheckpointKeeper(TrainerCallback):
     """Moves each checkpoint into the run folder and has it reviewed, with every process in step.
 

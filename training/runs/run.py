@@ -34,7 +34,7 @@ from training.report.curves import write_plot
 from training.report.page import write_run_report
 from training.report.runs import RunView
 from training.runs.board import Board
-from training.runs.checkpoints import CheckpointKeeper, CheckpointReviewer
+from training.runs.checkpoints import CheckpointKeeper, CheckpointReviewer, EarlierShuffles
 from training.runs.collapse import CollapseError, CollapseWatch
 from training.runs.folder import RunFolder
 from training.runs.gpus import report_gpus
@@ -84,6 +84,7 @@ def finish_run(recipe: Recipe, split: Split, folder: RunFolder) -> None:
             split.training_sets,
             weights,
         )
+        trainer.add_callback(EarlierShuffles())
         if recipe.reward.shortcuts == AUTO:
             with trainer.own_random_numbers():
                 trainer.reward.shortcuts = ALL_PROCESSES.in_main(
