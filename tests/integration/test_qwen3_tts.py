@@ -14,12 +14,13 @@ from reference import assert_same
 from safetensors.torch import load_file, save_file
 
 import training
-from reward_server import InputError, RewardClient, Rollout
+from reward_server import InputError, RewardClient, Rollout, Scorer
 from reward_server.commands.main import main as reward_server
 from reward_server.corpora import Corpus
 from reward_server.families import Prompt, load_encoder
-from reward_server.files import written_rows
+from reward_server.files import file_digest, written_rows
 from reward_server.rewards.terms.dnsmos import Dnsmos
+from reward_server.serving import running_server
 from reward_server.settings import MINI, MINI_VOICES, Settings
 from training.commands.main import main
 from training.policy.folders import read_policy
@@ -59,11 +60,11 @@ def train(model, texts, **changes):
         **{"grpo.steps": 2, "grpo.texts_per_step": 2, "grpo.learning_rate": 1e-3},
     }
     settings |= {key.replace("__", "."): value for key, value in changes.items()}
-    training.train("qwen3-tts", texts.parent / "run", settings=settings | {"export": False})
-    training.export(texts.parent / "run", texts.parent / "export")  # of the last step, not the best
+    return training.train("qwen3-tts", texts.parent / "run", settings=settings | {"export": False})
 
 
-def changed_parts(model, export):
+def changed_parts(model, run, export):
+    training.export(run, export)  # of the last step, not the best
     before, after = (load_file(folder / "model.safetensors") for folder in (model, export))
     assert {key: each.shape for key, each in before.items()} == {
         k: t.shape for k, t in after.items()
@@ -95,7 +96,7 @@ def test_training_the_first_codebook_of_a_base_model(small, texts, tmp_path):
     model, run = small("qwen3_tts"), tmp_path / "run"
     voices = {"reward__prompts": MINI_VOICES, "reward__voices": 2, "data__zero_shot": True}
     train(model, texts, grpo__kl=0.1, grpo__credit="syllable", data__layout="whole", **voices)
-    assert changed_parts(model, tmp_path / "export") == {
+    assert changed_parts(model, run, tmp_path / "export") == {
         *("model.layers", "model.norm", "model.codec_embedding", "codec_head.weight"),
         *("text_projection.linear_fc1", "text_projection.linear_fc2"),
     }
@@ -113,8 +114,43 @@ def test_training_the_first_codebook_of_a_base_model(small, texts, tmp_path):
 
 def test_training_all_codebooks_of_a_named_voice_with_lora(small, texts, tmp_path):
     model = small("qwen3_tts_custom")
-    train(model, texts, grpo__codebooks="all", grpo__lora_rank=2, grpo__updates_per_batch=2)
-    assert changed_parts(model, tmp_path / "export") == {"model.layers", "code_predictor.model"}
+    run = train(model, texts, grpo__codebooks="all", grpo__lora_rank=2, grpo__updates_per_batch=2)
+    parts = changed_parts(model, run, tmp_path / "export")
+    assert parts == {"model.layers", "code_predictor.model"}
+
+
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        ("qwen3_tts", {"reward__prompts": MINI_VOICES, "reward__voices": 2, "grpo__kl": 0.1}),
+        ("qwen3_tts_custom", {"grpo__codebooks": "all", "grpo__lora_rank": 2}),
+    ],
+)
+def test_a_resumed_run_and_a_fork_end_as_an_unbroken_run(small, texts, tmp_path, model, changes):
+    """Its three texts last for one step, so it goes on in its second epoch."""
+    kept = {"grpo__checkpoint_every": 1, "grpo__keep_checkpoints": 2}
+    run, fork = RunFolder(train(small(model), texts, **changes, **kept).folder), tmp_path / "fork"
+
+    def ending(folder):
+        weights = file_digest(folder.policy / "model.safetensors")
+        return weights, folder.read_rollouts(2), folder.final_scores.read_text()
+
+    unbroken = ending(run)
+    assert unbroken[0] != file_digest(run.initial_policy / "model.safetensors")
+    main(["train", f"--from={run.path}@1", f"--output={fork}"])
+    assert ending(RunFolder(fork)) == unbroken
+
+    for path in (run.path / "checkpoints/step-2", run.policy):  # as if it was killed in step 2
+        shutil.rmtree(path)
+    (run.path / "summary.json").unlink()
+    main(["train", str(run.path)])
+    assert ending(run) == unbroken
+
+    main(["report", str(run.path), f"--output={tmp_path}/report.html"])
+    assert "data:audio/" in (tmp_path / "report.html").read_text()
+    main(["compare", str(run.path), str(fork), f"--output={tmp_path}/compared"])
+    (comparison,) = json.loads((tmp_path / "compared/summary.json").read_text())["comparisons"]
+    assert comparison["differences"]["reward"]["difference"] == 0
 
 
 @pytest.mark.parametrize(
@@ -238,3 +274,37 @@ def test_the_other_commands(small, texts, tmp_path, capsys, monkeypatch):
 def test_frames_reach_a_server_as_frames(server):
     (score,) = RewardClient(server[0].url).score([Rollout("你好", [[1, 2, 3]] * 4)])
     assert score.message.endswith("and not a list of frames of 3 codes.")  # Mini takes none.
+
+
+def test_a_server_scores_frames_as_this_process_does(small, tmp_path):
+    (tmp_path / "term.py").write_text(TERM)
+    reward = tmp_path / "reward.toml"
+    reward.write_text('[guards]\nenabled = false\n[custom.loudness]\nfunction = "term.py:loudness"')
+    frames = torch.randint(2048, (9, 16), generator=torch.Generator().manual_seed(0))
+    stopped = [*frames[:5].tolist(), [2150] + [0] * 15]
+    given = [frames, frames[:5].numpy(), stopped, frames[:, :15], frames + 2048, [1] * 32, []]
+    rollouts = [Rollout(TEXTS[0], tokens) for tokens in given]
+    model = small("qwen3_tts_custom")
+    expected = Scorer(model, asr="mini", device="cpu", reward=reward).score(rollouts)
+    assert [score.duration for score in expected[:3]] == [9 / 12.5, 5 / 12.5, 5 / 12.5]
+    assert expected[0].reward != expected[1].reward == expected[2].reward
+    assert [score.status for score in expected[3:]] == ["error", "error", "error", "empty"]
+
+    flags = [f"--model={model}", f"--reward={reward}", *HEARD]
+    with running_server(flags, tmp_path / "server.log") as server:
+        assert RewardClient(server.url).score(rollouts) == expected
+
+
+def test_the_reward_is_timed_checked_and_has_nothing_to_tune(small, tmp_path, capsys):
+    flags, output = [f"--model={small('qwen3_tts')}", *HEARD], tmp_path / "figures.json"
+    (tmp_path / "step.jsonl").write_text('{"prompt_tokens": 20, "rollout_tokens": [8, 12, 10, 6]}')
+    reward_server(["bench", f"--workload={tmp_path}/step.jsonl", f"--output={output}", *flags])
+    figures = json.loads(output.read_text())
+    assert (figures["rollouts"], figures["flow_steps"]) == (4, None)
+    assert figures["parity"]["waveform"] < 1e-4
+
+    with pytest.raises(SystemExit, match=r"FAILED: the clips do not survive the round trip\.$"):
+        reward_server(["check", "--voices=1", *flags])  # as random weights
+    assert "Rewards of 4 rollouts" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="no shortcuts to choose from"):
+        reward_server(["tune", f"--prompts={MINI_VOICES}", f"--output={tmp_path}/a.toml", *flags])

@@ -16,7 +16,7 @@ from training.policy.sampling import Sampling
 from training.runs import benchmark
 
 
-@pytest.mark.parametrize(("family", "scale"), [("mini", 1), ("spark", 2)])
+@pytest.mark.parametrize(("family", "scale"), [("mini", 1), ("spark", 2), ("qwen3_tts", 0.5)])
 def test_a_ragged_step_has_its_lengths_one_runaway_and_ties(
     family, scale, small, tmp_path, monkeypatch
 ):
@@ -38,7 +38,7 @@ def test_a_ragged_step_has_its_lengths_one_runaway_and_ties(
     assert (runaway.truncated, len(runaway.tokens)) == (True, 512 * scale)
     assert not any(rollout.truncated for rollout in others)
     lengths = [len(rollout.tokens) for rollout in others]
-    first, second = ([scale * n for n in group.rollout_tokens] for group in typical_step(2, 0))
+    first, second = ([round(scale * n) for n in each.rollout_tokens] for each in typical_step(2, 0))
     assert lengths in (first[1:] + second, second[1:] + first)
 
 
