@@ -174,6 +174,39 @@ def test_a_policy_that_is_told_names_learns_the_speakers(tmp_path):
     assert run.summary["checkpoints"][1]["similarity"] is None
 
 
+def test_the_speakers_names_go_on_with_the_policy(tmp_path):
+    prompt = {"plain": "<|text|>{voice}:{text}<|speech|>", "voices": ["old"]}
+    model = write_family(tmp_path, prompt=prompt)
+    common = {key: value for key, value in SHORT.items() if not key.startswith("sft.")}
+    common |= {"model": model, "sampling.max_tokens": 4, "data.held_out_texts": 1}
+
+    def finetuned(name, rows, **start):
+        changes = {"data.train": clips_of(tmp_path / f"{name}.jsonl", rows), "export": False}
+        changes |= {"sft.speaker": name, "sft.steps": 1, "sft.screen": False}
+        return training.finetune("mini", tmp_path / name, common | changes | start)
+
+    def names_in(folder):
+        return read_prompt_format(folder).family.own_voices()
+
+    second = finetuned("b", slice(3, 6), policy=finetuned("a", slice(3)))
+    assert names_in(second.policy) == ["b", "a", "old"]
+
+    write_json_lines(tmp_path / "texts.jsonl", [{"text": t, "voice": "a"} for t in ("好", "走")])
+    changes = common | {"policy": second, "data.train": tmp_path / "texts.jsonl"}
+    changes |= {"reward.mode": "in-process", "grpo.texts_per_step": 1, "grpo.credit": "rollout"}
+    training.train("mini", tmp_path / "grpo", changes | {"grpo.steps": 1, "export": False})
+    run = training.train("mini", tmp_path / "grpo", changes | {"grpo.steps": 2})
+    assert names_in(run.policy) == names_in(run.folder / "export") == ["b", "a", "old"]
+    assert {row["voice"] for row in RunFolder(run.folder).read_rollouts(2)} == {"a"}
+    assert names_in(training.export(run, tmp_path / "export", model=model).folder)[0] == "b"
+
+    write_family(tmp_path, prompt=prompt, sampling={"top_k": 3})
+    with pytest.raises(InputError, match=r"has the voices b, a, old, and .* would lose them"):
+        training.train("mini", tmp_path / "other", changes)
+    write_family(tmp_path, prompt=prompt | {"voices": ["b", "a", "old", "new"]})
+    assert names_in(training.export(run, tmp_path / "more", model=model).folder)[-1] == "new"
+
+
 def test_spark_is_told_each_clips_own_voice(small, tmp_path):
     changes = {"model": small("spark"), "sft.steps": 1, "export": False, "sft.screen": False}
     changes |= {"data.train": clips_of(tmp_path / "two.jsonl", slice(2))}

@@ -53,9 +53,11 @@ def export(
             f"{source} has no config.json. Give a policy's folder or a finished run's."
         )
     with explain_missing("train"):
-        from training.policy.folders import read_policy
+        from training.policy.folders import model_with_its_voices, read_policy
         from training.runs.model_card import write_model_card
 
+    if base:
+        base = model_with_its_voices(str(source), base, hub)
     described_by = base if base and family_file(base) else None  # It reads any stock folder.
     policy, kl = read_policy(str(source), hub, described_by), None
     if format == "native":

@@ -17,10 +17,11 @@ from reward_server.errors import (
     explain_missing,
 )
 from reward_server.files import RUN_FOLDER, naming_a_full_disk
-from reward_server.settings import AUTO
+from reward_server.settings import AUTO, family_file
 from training.data.columns import check_instructions, check_prompts
 from training.data.splits import recipe_split
 from training.evaluation.rows import TERM_PREFIX
+from training.policy.origin import Origin
 from training.recipe.checks import (
     check_finetuning_setup,
     check_keys_are_used,
@@ -158,6 +159,7 @@ def _train(
     if stored and stored.carried_over:
         recipe = with_earlier_defaults(recipe, given, stored.recipe, stored.carried_over)
     earlier = RunRecord.read(point.run) if point else stored
+    recipe = _with_its_policys_voices(recipe, earlier)
     if earlier:
         recipe = _with_lasting_settings(
             recipe, earlier.recipe, given, point.run if point else folder
@@ -200,6 +202,7 @@ def _finetune(name: str | None, changes: Mapping[str, Any], folder: RunFolder) -
     recipe = load_recipe(name, changes, FinetuneRecipe) if name else stored_recipe(folder, changes)
     remember_as_named(recipe)
     stored = RunRecord.read(folder) if folder.step > 0 else None
+    recipe = _with_its_policys_voices(recipe, stored)
     if stored:
         recipe = _with_lasting_settings(recipe, stored.recipe, changes, folder)
     if folder.is_main:
@@ -255,6 +258,20 @@ def _check_recipe(
         return False
     check_names(recipe, is_resumed=is_resumed)
     return True
+
+
+def _with_its_policys_voices(recipe: Recipe, earlier: RunRecord | None) -> Recipe:
+    """Take the policy's own family file as the model, if need be. A run never changes to it."""
+    if not (recipe.policy and family_file(recipe.model)):
+        return recipe
+    if earlier and earlier.recipe.model != Origin.of(recipe.policy).base:
+        return recipe
+    from training.policy.folders import model_with_its_voices
+
+    model = model_with_its_voices(recipe.policy, recipe.model, recipe.hub)
+    recipe = recipe.model_copy(update={"model": model})
+    remember_as_named(recipe)
+    return recipe
 
 
 def _with_lasting_settings(

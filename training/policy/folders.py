@@ -106,6 +106,19 @@ def policy_base(source: str) -> str:
     return origin.base
 
 
+def model_with_its_voices(source: str, model: str, hub: str) -> str:
+    """Return `model`, or else the policy's own copy of that family file, if their voices differ.
+
+    Fine-tuning adds its speakers' names to that copy alone.
+    """
+    origin = Origin.of(source)
+    if origin.form == "released" or not (family_file(model) and family_file(origin.base)):
+        return model
+    from training.policy.from_file import family_with_voices_of
+
+    return family_with_voices_of(origin.base, model, hub)
+
+
 def read_prompt_format(folder: Path) -> PromptFormat:
     if family_file(str(folder)):
         return policy_class(str(folder)).format_class.read(folder)

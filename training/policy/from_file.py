@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Sequence
 from datetime import date
@@ -16,13 +17,15 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from reward_server.errors import InputError
 from reward_server.families import model_family
 from reward_server.families.from_file.family import FileFamily
-from reward_server.families.from_file.schema import FIELD, Template, fields_of
+from reward_server.families.from_file.schema import FIELD, FamilyFile, Template, fields_of
 from reward_server.files import atomic_path, read_pretrained, read_pretrained_tokenizer, read_text
 from reward_server.settings import KEPT_FAMILY_FILE
 from reward_server.text import END_OF_INSTRUCTION
 from training.policy.policy import MINI_BACKBONE, Policy
 from training.policy.prompt_format import Conditioning, PromptFormat
 from training.policy.sampling import Sampling
+
+logger = logging.getLogger(__name__)
 
 # A chat template may show today's date, which would change the prompts from day to day. This is
 # the one that Llama's templates fall back on.
@@ -214,6 +217,26 @@ class FilePolicy(Policy):
         document["prompt"]["voices"] = list(dict.fromkeys([*names, *earlier]))
         with atomic_path(folder / KEPT_FAMILY_FILE) as draft:
             draft.write_text(tomlkit.dumps(document), "utf-8")
+
+
+def family_with_voices_of(policy: str, model: str, hub: str) -> str:
+    """Choose between the family file `model` and the copy in the folder `policy`."""
+    given = model_family(model, hub)
+    assert isinstance(given, FileFamily)
+    names = FamilyFile.read(Path(policy, KEPT_FAMILY_FILE)).prompt.voices
+    listed = given.file.prompt.voices
+    if listed[: len(names)] == names:
+        return model
+    own = model_family(policy, hub)
+    assert isinstance(own, FileFamily)
+    lists_others = len(names) > 1 and not set(listed) <= set(names)
+    if lists_others or not own.differs_only_in_voices(given):
+        raise InputError(
+            f"{policy} has the voices {', '.join(names)}, and {given.path} would lose them. Put "
+            "them first in its prompt.voices, or give that folder as the model."
+        )
+    logger.info("The model is %s, whose voices are %s.", policy, ", ".join(names))
+    return policy
 
 
 @cache

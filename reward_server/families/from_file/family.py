@@ -93,6 +93,15 @@ class FileFamily(Family):
         sections = self.file.model_dump(include={"prompt", "sampling"})
         return {f"[{name}]": value_digest(keys) for name, keys in sections.items()}
 
+    def differs_only_in_voices(self, other: FileFamily) -> bool:
+        """Tell whether both prompt, sample and decode alike, whatever their policies are."""
+
+        def described(family: FileFamily) -> tuple[object, ...]:
+            file, codec = family.file, family.identity(family.path.parent)
+            return codec, file.language, file.sampling, file.prompt.model_dump(exclude={"voices"})
+
+        return described(self) == described(other)
+
     def check_settings(self, settings: Settings) -> None:
         if settings.prompt_seconds is not None:
             raise InputError("This model's codec takes no prompt, so leave out --prompt-seconds.")
