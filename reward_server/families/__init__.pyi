@@ -17,6 +17,7 @@ from .prompt import Prompt as Prompt
 from .prompt import PromptEncoder as PromptEncoder
 from .prompt import encode_prompts as encode_prompts
 from .prompt import encode_recordings as encode_recordings
+from .prompt import prepared_clip as prepared_clip
 from .runner import DecoderRunner as DecoderRunner
 from .tokens import END_OF_TEXT as END_OF_TEXT
 from .tokens import Vocabulary as Vocabulary

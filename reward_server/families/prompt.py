@@ -88,6 +88,11 @@ class BatchEncoder(Protocol):
         """Return what `PromptEncoder.tokens` gives for each."""
 
 
+def prepared_clip(encoder: PromptEncoder, audio: Audio) -> Audio:
+    """Do the host's share of `encode_prompts` in advance. Any thread may call this."""
+    return encoder.prepared(audio) if hasattr(encoder, "prepared") else audio
+
+
 def encode_prompts(encoder: PromptEncoder, clips: Sequence[Audio]) -> list[Prompt]:
     """Encode the clips together if the encoder has `prompts_of`, and otherwise one by one."""
     if clips and hasattr(encoder, "prompts_of"):

@@ -16,6 +16,7 @@ from reward_server import InputError, Score
 from reward_server.commands import score as score_command
 from reward_server.commands.main import main as reward_server
 from reward_server.corpora import Example
+from reward_server.families import DecoderRunner
 from reward_server.files import Fingerprint
 from reward_server.files.atomic import write_json, write_json_lines
 from reward_server.files.journal import Journal, written_rows
@@ -245,6 +246,31 @@ def test_no_id_writes_outside_and_a_stopped_evaluation_carries_on(clips, tmp_pat
     assert [(r["id"], r["transcript"], r["audio"]) for r in resumed] == [
         (r["id"], r["transcript"], r["audio"]) for r in whole
     ]
+
+
+def test_speech_is_judged_as_its_files_are_and_a_prompt_is_read_once(clips, tmp_path, monkeypatch):
+    """The first text has two sentences, which are decoded last to first."""
+    texts = [TRAIN + "对了，你的地址是什么？", "再见。", "谢谢你。", "走吧。", "太好了。"]
+    prompts = ["a1", "b1", "absent", "c1", "a2"]
+    rows = zip("vwxyz", texts, (f"clips/{name}.flac" for name in prompts), strict=True)
+    source = tmp_path / "set.jsonl"
+    write_json_lines(source, ({"id": a, "text": b, "prompt_audio": c} for a, b, c in rows))
+    read, plain = [], Example.read_prompt
+    monkeypatch.setattr(Example, "read_prompt", lambda item: read.append(item.id) or plain(item))
+    monkeypatch.setattr("training.evaluation.sources.policy.POLICY_BATCH_SIZE", 2)
+    monkeypatch.setattr(
+        DecoderRunner, "batches", lambda _, costs: [[n] for n in range(len(costs))][::-1]
+    )
+    _, spoken = evaluate(source, tmp_path / "out", "--model=mini")
+    assert sorted(read) == list("vwxyz")
+    assert spoken.pop(2)["status"] == "error"
+    assert spoken[0]["pinyin_error_rate"] < 0.3
+
+    flags = [f"--audio={tmp_path}/out/wavs", "--asr=mini", "--speaker-model=mini"]
+    _, stored = evaluate(source, tmp_path / "again", *flags)
+    del stored[2]
+    for figure in ("transcript", "duration", "pitch_range", "similarity"):
+        assert [row[figure] for row in spoken] == pytest.approx([row[figure] for row in stored])
 
 
 def test_score_carries_on_too_unless_its_input_has_changed(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from reward_server.audio import MAX_SPEECH_SECONDS, Audio, read_audio
 from reward_server.console import progress_bar
@@ -49,6 +49,13 @@ _CHANCE_FAILURES = 8  # A later batch of no more than this may fail as a whole b
 
 class NothingScoredError(SpeechGrpoError):
     """A whole batch has failed, as it does when a folder is wrong or a device is broken."""
+
+
+class _Batch(NamedTuple):
+    attempts: list[Attempt]
+    known: list[SpokenText | None]  # each one's refusal, or the speech that the folder holds
+    wanted: list[Attempt]  # those that have neither
+    usable: int  # how many are not refused
 
 
 def evaluate(
@@ -260,13 +267,14 @@ def _earlier_speech(folder: Path) -> Iterator[SpokenText | None]:
 
 
 def _fill(journal: Journal, items: Texts, source: SpeechSource, judge: Judge, folder: Path) -> None:
-    every_attempt = (Attempt(item, sample) for item in items for sample in range(source.samples))
-    remaining = itertools.islice(every_attempt, journal.done, None)
-    earlier = itertools.islice(_earlier_speech(folder), journal.done, None)
+    batches = itertools.chain(_batches(items, source, folder, journal.done), [None])
     with progress_bar("utterances", items.size * source.samples, journal.done) as bar:
-        while attempts := list(itertools.islice(remaining, source.batch_size)):
-            kept = [next(earlier, None) for _ in attempts]
-            speech, asked = _speak_usable(source, attempts, kept, folder / "wavs")
+        for batch, following in itertools.pairwise(batches):
+            assert batch is not None
+            attempts, known, wanted, usable = batch
+            source.expect(following.wanted if following else ())
+            spoken = iter(source.speak(wanted, folder / "wavs") if wanted else ())
+            speech = [each or next(spoken) for each in known]
             rows = judge.rows(attempts, speech, folder)
             # A wrong folder or a broken device spoils every row. Stop, so that it can be mended.
             # After a good start the folder is right, so damaged clips are no sign of either.
@@ -274,7 +282,7 @@ def _fill(journal: Journal, items: Texts, source: SpeechSource, judge: Judge, fo
                 tolerated = 0
                 if journal.done:
                     tolerated = _CHANCE_FAILURES + sum(map(has_damaged_audio, speech))
-                if asked > tolerated:
+                if usable > tolerated:
                     raise NothingScoredError(
                         f"Nothing could be scored. {attempts[0].item.place}: {rows[0]['message']}"
                     )
@@ -283,18 +291,16 @@ def _fill(journal: Journal, items: Texts, source: SpeechSource, judge: Judge, fo
             bar.update(len(rows))
 
 
-def _speak_usable(
-    source: SpeechSource,
-    attempts: Sequence[Attempt],
-    kept: Sequence[SpokenText | None],
-    folder: Path,
-) -> tuple[list[SpokenText], int]:
-    """Return a result for each attempt, and how many of them have a usable text."""
-    refusals = [refuse_unusable(attempt.item) for attempt in attempts]
-    known = [refusal or speech for refusal, speech in zip(refusals, kept, strict=True)]
-    wanted = [attempt for attempt, speech in zip(attempts, known, strict=True) if not speech]
-    spoken = iter(source.speak(wanted, folder) if wanted else ())
-    return [speech or next(spoken) for speech in known], refusals.count(None)
+def _batches(items: Texts, source: SpeechSource, folder: Path, done: int) -> Iterator[_Batch]:
+    every_attempt = (Attempt(item, sample) for item in items for sample in range(source.samples))
+    remaining = itertools.islice(every_attempt, done, None)
+    earlier = itertools.islice(_earlier_speech(folder), done, None)
+    while attempts := list(itertools.islice(remaining, source.batch_size)):
+        kept = [next(earlier, None) for _ in attempts]
+        refusals = [refuse_unusable(attempt.item) for attempt in attempts]
+        known = [refusal or speech for refusal, speech in zip(refusals, kept, strict=True)]
+        wanted = [attempt for attempt, speech in zip(attempts, known, strict=True) if not speech]
+        yield _Batch(attempts, known, wanted, refusals.count(None))
 
 
 def _log_left_out(attempts: Sequence[Attempt], rows: Sequence[UtteranceRow]) -> None:

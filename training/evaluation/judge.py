@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from reward_server.audio import MAX_SPEECH_SECONDS, SPEECH_RATE
+from reward_server.audio import SPEECH_RATE
 from reward_server.corpora import Example
 from reward_server.errors import FaultySpeechError, InputError
 from reward_server.families import speaker_digests
@@ -202,7 +202,7 @@ class LocalJudge(Judge):
         import torch
 
         device = self._scorer.hardware.device
-        prompts = [_prompt_samples(item) for item, _, _ in heard]
+        prompts = [_prompt_samples(item, speech) for item, speech, _ in heard]
         clips = [audio for _, _, audio in heard] + [each for each in prompts if each is not None]
         vectors = self._encoder.speaker_vectors(
             [torch.tensor(clip, device=device) for clip in clips]
@@ -220,7 +220,9 @@ class LocalJudge(Judge):
         return similarities
 
 
-def _prompt_samples(item: Example) -> np.ndarray | None:
+def _prompt_samples(item: Example, speech: SpokenText) -> np.ndarray | None:
+    if speech.prompt_samples is not None:
+        return speech.prompt_samples
     try:
         prompt = item.read_prompt()
     except InputError:  # Stored speech can be judged without its prompt.
@@ -240,7 +242,7 @@ def _rollout_or_failure(item: Example, speech: SpokenText) -> Rollout | Score:
     audio = None
     if speech.audio:
         try:
-            audio = speech.audio.read(MAX_SPEECH_SECONDS).at(SPEECH_RATE)
+            audio = speech.read()
         except FaultySpeechError as reason:
             return Score.failed("too_long", f"{speech.audio.name} is not speech: {reason}.")
         except InputError as reason:  # A damaged file says nothing about the speaker.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -52,6 +52,9 @@ class Chunk:
     fault: str | None = None  # what the policy did wrong, if that left no audio
 
 
+Delivery = Callable[[Chunk | Exception], None]
+
+
 @dataclass(eq=False)
 class SynthesisJob:
     """A request's progress through the generator and the decoder."""
@@ -59,7 +62,7 @@ class SynthesisJob:
     generation: Generation
     stream: Stream  # the decoder's state
     chunked: bool  # whether audio is decoded while tokens are still being generated
-    deliver: Callable[[Chunk | Exception], None]
+    deliver: Delivery
     cancelled: bool = False  # Any thread may set it.
     codes: Sequence[int] = ()  # for the decoder's next call
     is_final: bool = False  # whether those are all of its codes
@@ -89,9 +92,7 @@ class Synthesizer:
     def busy(self) -> bool:
         return bool(self._jobs)
 
-    def new_job(
-        self, request: SynthesisRequest, deliver: Callable[[Chunk | Exception], None]
-    ) -> SynthesisJob:
+    def new_job(self, request: SynthesisRequest, deliver: Delivery) -> SynthesisJob:
         """Prepare a job for `start`. This changes nothing here, so any thread may call it."""
         if request.speed != 1 and not self.decoder.changes_speed:
             raise InputError("This model's codec cannot change its speed.")
@@ -113,14 +114,18 @@ class Synthesizer:
     def speak(self, requests: Sequence[SynthesisRequest]) -> list[list[Chunk | Exception]]:
         """Run the requests to their end, and return each one's chunks, followed by any error."""
         results: list[list[Chunk | Exception]] = [[] for _ in requests]
-        for request, result in zip(requests, results, strict=True):
-            try:
-                self.start(self.new_job(request, result.append))
-            except SpeechGrpoError as error:
-                result.append(error)
-        while self.busy:
-            self.step(patience=math.inf)  # Nobody hears any of it before the end.
+        self.deliver_all(zip(requests, (result.append for result in results), strict=True))
         return results
+
+    def deliver_all(self, requests: Iterable[tuple[SynthesisRequest, Delivery]]) -> None:
+        """Run the requests to their end, in full batches, and deliver as each one is decoded."""
+        for request, deliver in requests:
+            try:
+                self.start(self.new_job(request, deliver))
+            except SpeechGrpoError as error:
+                deliver(error)
+        while self.busy:
+            self.step(patience=math.inf)
 
     def step(self, patience: float = PATIENCE_STEPS) -> None:
         """Generate a few more tokens for each job, and decode those that should wait no longer."""

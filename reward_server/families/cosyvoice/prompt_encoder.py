@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -40,6 +41,12 @@ logger = logging.getLogger(__name__)
 
 _MAX_RELATIVE_ERROR = 1e-2
 _SMALL_NETWORK_BYTES = 2 << 20  # such as mini's, which is quick enough on a CPU
+
+
+@dataclass(frozen=True)
+class _PreparedClip(Audio):
+    speech: Tensor  # at 16 kHz
+    mel: Tensor
 
 
 class CosyVoiceEncoder:
@@ -136,7 +143,8 @@ class CosyVoiceEncoder:
 
     def prompts_of(self, clips: Sequence[Audio]) -> list[Prompt]:
         with ThreadPoolExecutor() as threads:
-            speech, mels = zip(*threads.map(self._speech_and_mel, clips), strict=True)
+            prepared = list(threads.map(self.prepared, clips))
+        speech, mels = [clip.speech for clip in prepared], [clip.mel for clip in prepared]
         if self._device.type == "cpu":
             rows, speakers = list(map(self.tokens, speech)), list(map(self.speaker, speech))
         else:
@@ -150,9 +158,12 @@ class CosyVoiceEncoder:
             prompts.append(Prompt(tokens[:count], mel[: FRAMES_PER_TOKEN * count], speaker))
         return prompts
 
-    def _speech_and_mel(self, audio: Audio) -> tuple[Tensor, Tensor]:
+    def prepared(self, audio: Audio) -> _PreparedClip:
+        if isinstance(audio, _PreparedClip):
+            return audio
         mel = prompt_mel(torch.from_numpy(audio.at(SAMPLE_RATE)), self._config.mel_max_hz)
-        return torch.from_numpy(audio.at(SPEECH_RATE)), mel
+        speech = torch.from_numpy(audio.at(SPEECH_RATE))
+        return _PreparedClip(audio.samples, audio.rate, speech, mel)
 
 
 def _note_slow_network(path: Path, usual: str, reason: str) -> None:

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import fnmatch
-import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from reward_server.audio import write_wav
+from reward_server.audio import SPEECH_RATE, Audio, write_wav
 from reward_server.corpora import Example
 from reward_server.errors import InputError
-from reward_server.families import Prompt, encode_prompts, model_family
+from reward_server.families import (
+    Prompt,
+    PromptEncoder,
+    encode_prompts,
+    model_family,
+    prepared_clip,
+)
 from reward_server.files import Fingerprint, file_digest
 from reward_server.scoring import FILE_PARTS
 from reward_server.settings import Settings
@@ -27,9 +35,18 @@ from training.policy.prompt_format import Conditioning
 from training.policy.sampler_choice import SamplerChoice
 from training.policy.sampling import Sampling
 from training.synthesis.loading import SpeechModel
-from training.synthesis.synthesizer import Chunk, SynthesisRequest
+from training.synthesis.synthesizer import Chunk, Delivery, SynthesisRequest
 
 POLICY_BATCH_SIZE = 128
+_HOST_THREADS = 4  # More would keep Python's lock from the thread that launches the kernels.
+
+
+class _ReadPrompt(NamedTuple):
+    clip: Audio  # prepared for the encoder
+    samples: np.ndarray  # at 16 kHz, for the judge
+
+
+_Prompts = dict[str, Future[_ReadPrompt | None]]  # by the item's id
 
 
 @dataclass(frozen=True)
@@ -58,30 +75,39 @@ class PolicySpeech(SpeechSource):
         self._model = model
         self._settings = settings
         self._speaking = speaking
+        self._expected: Sequence[Attempt] = ()
+        self._read_ahead: _Prompts = {}
+
+    def expect(self, attempts: Sequence[Attempt]) -> None:
+        self._expected = attempts
 
     def speak(self, attempts: Sequence[Attempt], folder: Path) -> list[SpokenText]:
-        synthesizer = self._loaded.synthesizer
+        """Other threads read the next prompts and write the audio, while this drives the device."""
         # A text's prompt is encoded once for all of its samples.
         items = {attempt.item.id: attempt.item for attempt in attempts}
-        conditionings = dict(zip(items, self._conditionings(list(items.values())), strict=True))
+        with ThreadPoolExecutor(_HOST_THREADS) as threads:
+            prompts = self._start_reading(attempts, threads)
+            conditionings = self._conditionings(items.values(), prompts)
+            self._read_ahead = self._start_reading(self._expected, threads)
 
-        results: dict[int, SpokenText] = {}
-        requests: dict[int, list[SynthesisRequest]] = {}  # one for each of a text's sentences
-        for index, attempt in enumerate(attempts):
-            conditioning = conditionings[attempt.item.id]
-            if isinstance(conditioning, SpokenText):
-                results[index] = conditioning
-            else:
-                requests[index] = self._requests(attempt, conditioning)
+            results: dict[int, SpokenText] = {}
+            saved: dict[int, Future[SpokenText]] = {}
 
-        outputs = iter(synthesizer.speak(list(itertools.chain(*requests.values()))))
-        for index, sentences in requests.items():
-            spoken = [output for (output,) in itertools.islice(outputs, len(sentences))]
-            chunks = [output for output in spoken if isinstance(output, Chunk)]
-            if errors := [output for output in spoken if isinstance(output, Exception)]:
-                results[index] = SpokenText.unscored(errors[0])
-            else:
-                results[index] = self._save(attempts[index], sentences[0].voice, chunks, folder)
+            def save(index: int, voice: Prompt, spoken: Sequence[Chunk | Exception]) -> None:
+                attempt = attempts[index]
+                prompt = prompts[attempt.item.id].result()
+                saved[index] = threads.submit(self._save, attempt, voice, prompt, spoken, folder)
+
+            requests: list[tuple[SynthesisRequest, Delivery]] = []
+            for index, attempt in enumerate(attempts):
+                conditioning = conditionings[attempt.item.id]
+                if isinstance(conditioning, SpokenText):
+                    results[index] = conditioning
+                else:
+                    sentences = self._requests(attempt, conditioning)
+                    requests += _gathering(sentences, partial(save, index, sentences[0].voice))
+            self._loaded.synthesizer.deliver_all(requests)
+        results |= {index: each.result() for index, each in saved.items()}
         return [results[index] for index in range(len(attempts))]
 
     def settings_fingerprint(self) -> Fingerprint:
@@ -149,31 +175,42 @@ class PolicySpeech(SpeechSource):
         own_base = Path(self._loaded.settings.model).expanduser().resolve()
         return own_base == Path(self._settings.model).expanduser().resolve()
 
-    def _conditionings(self, items: Sequence[Example]) -> list[Conditioning | SpokenText]:
+    def _start_reading(self, attempts: Sequence[Attempt], threads: Executor) -> _Prompts:
+        items = {attempt.item.id: attempt.item for attempt in attempts}
+        has_prompts = any(item.prompt_audio for item in items.values())
+        encoder = self._loaded.encoder if has_prompts else None
+        return {
+            key: self._read_ahead.get(key) or threads.submit(_read_prompt, item, encoder)
+            for key, item in items.items()
+        }
+
+    def _conditionings(
+        self, items: Iterable[Example], prompts: _Prompts
+    ) -> dict[str, Conditioning | SpokenText]:
         """Use each item's prompt, or else a voice of the bank. Or give a failure."""
-        results: dict[int, Conditioning | SpokenText] = {}
-        prompted: dict[int, Conditioning] = {}
+        results: dict[str, Conditioning | SpokenText] = {}
+        prompted: dict[str, Conditioning] = {}
         clips = []
-        for number, item in enumerate(items):
+        for item in items:
             try:
-                audio = item.read_prompt()
+                prompt = prompts[item.id].result()
                 asked = Conditioning(instruction=item.instruction, language=item.language)
                 self._loaded.synthesizer.prompt_format.check_conditioning(asked)
             except InputError as error:
-                results[number] = SpokenText.unscored(error)
+                results[item.id] = SpokenText.unscored(error)
                 continue
-            if not audio:
-                results[number] = self._in_a_voice(item, asked)
+            if not prompt:
+                results[item.id] = self._in_a_voice(item, asked)
                 continue
             prompt_text = item.prompt_text if self._speaking.zero_shot else ""
             if self._front_end and has_front_end(item):
                 prompt_text = self._front_end.transcript(prompt_text)
-            prompted[number] = replace(asked, transcript=prompt_text)
-            clips.append(audio)
+            prompted[item.id] = replace(asked, transcript=prompt_text)
+            clips.append(prompt.clip)
         voices = encode_prompts(self._loaded.encoder, clips) if clips else []
-        for (number, asked), voice in zip(prompted.items(), voices, strict=True):
-            results[number] = replace(asked, voice=voice)
-        return [results[number] for number in range(len(items))]
+        for (key, asked), voice in zip(prompted.items(), voices, strict=True):
+            results[key] = replace(asked, voice=voice)
+        return results
 
     def _in_a_voice(self, item: Example, asked: Conditioning) -> Conditioning | SpokenText:
         """Use the item's voice, or else draw one by its id."""
@@ -206,8 +243,16 @@ class PolicySpeech(SpeechSource):
         ]
 
     def _save(
-        self, attempt: Attempt, voice: Prompt, chunks: Sequence[Chunk], folder: Path
+        self,
+        attempt: Attempt,
+        voice: Prompt,
+        prompt: _ReadPrompt | None,
+        spoken: Sequence[Chunk | Exception],
+        folder: Path,
     ) -> SpokenText:
+        if errors := [output for output in spoken if isinstance(output, Exception)]:
+            return SpokenText.unscored(errors[0])
+        chunks = [output for output in spoken if isinstance(output, Chunk)]
         truncated = any(chunk.truncated for chunk in chunks)
         if faults := [chunk.fault for chunk in chunks if chunk.fault]:
             return SpokenText.no_audio(faults[0], truncated)
@@ -215,6 +260,32 @@ class PolicySpeech(SpeechSource):
         audio = np.concatenate([chunk.audio for chunk in chunks])
         write_wav(file, audio, self._loaded.synthesizer.decoder.sample_rate)
         speaker = None
-        if self._shares_base_with_judge and not attempt.item.prompt_audio:
+        if not prompt and self._shares_base_with_judge:
             speaker = voice.speaker
-        return SpokenText.in_file(file, truncated=truncated, speaker=speaker)
+        speech = SpokenText.in_file(
+            file, truncated=truncated, speaker=speaker, prompt_samples=prompt and prompt.samples
+        )
+        with suppress(InputError):  # The judge meets the same fault, and reports it.
+            speech = replace(speech, samples=speech.read())
+        return speech
+
+
+def _read_prompt(item: Example, encoder: PromptEncoder | None) -> _ReadPrompt | None:
+    audio = item.read_prompt()
+    if audio is None or encoder is None:
+        return None
+    return _ReadPrompt(prepared_clip(encoder, audio), audio.at(SPEECH_RATE))
+
+
+def _gathering(
+    sentences: Sequence[SynthesisRequest], finish: Callable[[list[Chunk | Exception]], None]
+) -> list[tuple[SynthesisRequest, Delivery]]:
+    """Pair a text's sentences with deliveries, of which the last passes all on in their order."""
+    outputs: dict[int, Chunk | Exception] = {}
+
+    def deliver(number: int, output: Chunk | Exception) -> None:
+        outputs[number] = output
+        if len(outputs) == len(sentences):
+            finish([outputs[each] for each in sorted(outputs)])
+
+    return [(each, partial(deliver, number)) for number, each in enumerate(sentences)]

@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from reward_server.audio import MAX_SPEECH_SECONDS, SPEECH_RATE
 from reward_server.corpora import AudioSource, Example
 from reward_server.files import Fingerprint
 from reward_server.records import Rollout, Score
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
 
@@ -45,10 +47,19 @@ class SpokenText:
     truncated: bool | None = None
     speaker: Tensor | None = None  # the voice's speaker vector, if the set did not give the voice
     similarity: float | None = None  # to that voice, if it has been measured already
+    # The samples at 16 kHz of its audio and of its item's prompt, if they have been read already.
+    samples: np.ndarray | None = field(default=None, compare=False)
+    prompt_samples: np.ndarray | None = field(default=None, compare=False)
 
     @classmethod
     def in_file(cls, path: Path, **others: Any) -> SpokenText:
         return cls(AudioSource(os.path.abspath(path)), **others)
+
+    def read(self) -> np.ndarray | None:
+        """Return any audio at 16 kHz. An `InputError` gives only the reason."""
+        if self.samples is not None or not self.audio:
+            return self.samples
+        return self.audio.read(MAX_SPEECH_SECONDS).at(SPEECH_RATE)
 
     @classmethod
     def no_audio(cls, reason: str, truncated: bool | None = None) -> SpokenText:
@@ -81,6 +92,9 @@ class SpeechSource:
     def speak(self, attempts: Sequence[Attempt], folder: Path) -> list[SpokenText]:
         """Return a result for each attempt, in order. Any audio that it makes goes in `folder`."""
         raise NotImplementedError
+
+    def expect(self, attempts: Sequence[Attempt]) -> None:
+        """Learn which attempts follow those of the next call of `speak`, to prepare meanwhile."""
 
     def input_files(self) -> Iterable[Path | None]:
         """Return the audio files that it reads."""

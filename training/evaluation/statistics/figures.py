@@ -8,6 +8,7 @@ import tempfile
 from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import itemgetter
@@ -30,6 +31,8 @@ from training.evaluation.rows import (
 )
 from training.evaluation.statistics.intervals import FEWEST_TEXTS, TOO_FEW_TEXTS, ratio_interval
 from training.evaluation.words import EditCounts
+
+_FIGURES_AT_ONCE = 4  # whose intervals are resampled, each in memory of its own
 
 
 class Figure(NamedTuple):
@@ -274,15 +277,17 @@ class FigureTable:
         self._unseen_term.extend(_text_ratio(TERM_PREFIX, samples))
 
     def _estimates_of(self, texts: np.ndarray) -> dict[str, Estimate]:
-        estimates = {}
-        for name in self._ratios:
+        def estimate(name: str) -> Estimate | None:
             ratios = self.ratios(name)
             ratios = ratios.select(ratios.present & texts)
-            if len(ratios.numerators):
-                interval = ratio_interval(ratios.numerators, ratios.denominators)
-                too_few_texts = len(ratios.numerators) < FEWEST_TEXTS
-                estimates[name] = Estimate(ratios.overall(), interval, too_few_texts)
-        return estimates
+            if not len(ratios.numerators):
+                return None
+            interval = ratio_interval(ratios.numerators, ratios.denominators)
+            return Estimate(ratios.overall(), interval, len(ratios.numerators) < FEWEST_TEXTS)
+
+        with ThreadPoolExecutor(_FIGURES_AT_ONCE) as threads:
+            estimates = zip(self._ratios, threads.map(estimate, self._ratios), strict=True)
+        return {name: each for name, each in estimates if each is not None}
 
     def _group_number(self, column: str, name: str) -> int:
         names = self._group_names[column]
