@@ -95,7 +95,7 @@ class FunasrFolder:
         """Load the checkpoint strictly. With `allow_unused`, it may hold other tensors too."""
         path = self.file("init_param", default="model.pt")
         expected = model.state_dict()
-        state = read_checkpoint(path)
+        state = read_checkpoint(path, mapped=True)
         if allow_unused:
             state = {name: tensor for name, tensor in state.items() if name in expected}
         check_tensors(state, expected, path)

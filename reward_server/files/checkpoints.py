@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 import pickle
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from reward_server.errors import InputError
 
 _TRAINER_FIELDS = ("epoch", "step")
 _WRAPPERS = ("state_dict", "module")  # The second is DeepSpeed's.
 _KEYS_SHOWN = 3
+_DRAWS = (nn.init.kaiming_uniform_, nn.init.uniform_, nn.init.normal_, Tensor.uniform_)
+
+
+class UndrawnWeights(TorchFunctionMode):
+    """Within it, layers draw no first weights, so a model must then be loaded strictly.
+
+    Unlike on the meta device, a model still computes the tensors that no checkpoint has.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DRAWS and kwargs.get("generator") is None:  # A seeded draw is no first weight.
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs)
 
 
 def required(path: Path) -> Path:
@@ -37,11 +54,15 @@ def read_safetensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
         ) from error
 
 
-def read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """Read a state dict, without the wrapper or the counters that a trainer saves with it."""
+def read_checkpoint(path: Path, *, mapped: bool = False) -> dict[str, Tensor]:
+    """Read a state dict, without the wrapper or the counters that a trainer saves with it.
+
+    With `mapped`, the tensors may be views of the file, as those of a safetensors file are.
+    """
     required(path)
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        mapped = mapped and _can_be_mapped(path)
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:
         raise InputError(
             f"{path} is not a checkpoint of plain tensors. It may be truncated, a Git LFS pointer, "
@@ -58,6 +79,15 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
         for key, value in state.items()
         if key not in _TRAINER_FIELDS
     }
+
+
+def _can_be_mapped(path: Path) -> bool:
+    """torch cannot map its older format, and would take a compressed file's bytes for numbers."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return all(each.compress_type == zipfile.ZIP_STORED for each in archive.infolist())
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        return False
 
 
 def check_tensors(

@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -143,8 +144,10 @@ def _start_afresh(record: RunRecord, folder: RunFolder) -> None:
     record.write(folder)  # This comes first, since it marks the folder as a run's.
     folder.roll_back(recipe.stepping.steps, recipe.stepping.keep_checkpoints)
     folder.remove_policy(folder.initial_policy)
-    policy.save(folder.initial_policy)
-    inputs = _inputs_fingerprint(recipe, folder) | _policy_fingerprint(recipe)
+    with ThreadPoolExecutor(1) as thread:  # Hashing its source takes as long as saving it.
+        source = thread.submit(_policy_fingerprint, recipe)
+        policy.save(folder.initial_policy)
+        inputs = _inputs_fingerprint(recipe, folder) | source.result()
     replace(record, inputs=inputs).write(folder)
 
 

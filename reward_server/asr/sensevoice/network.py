@@ -21,6 +21,7 @@ from reward_server.asr.sensevoice.likelihood import KEPT_PIECES, SoundLikelihood
 from reward_server.asr.sensevoice.sanm import SanmEncoder
 from reward_server.asr.transcription import HeardTags, Transcription
 from reward_server.errors import InputError
+from reward_server.files.checkpoints import UndrawnWeights
 from reward_server.runtime.devices import half_type
 from reward_server.runtime.packing import Packing, upload
 from reward_server.text.unit_times import TimedPiece
@@ -115,12 +116,13 @@ class SenseVoice(Recogniser):
         files = FunasrFolder(folder)
         front_end = files.front_end(device)
         tokenizer = _load_tokenizer(files)
-        model = SenseVoiceSmall(
-            encoder=files.config["encoder"],
-            encoder_conf=files.config["encoder_conf"],
-            input_size=front_end.width,
-            vocab_size=tokenizer.get_piece_size(),
-        )
+        with UndrawnWeights():
+            model = SenseVoiceSmall(
+                encoder=files.config["encoder"],
+                encoder_conf=files.config["encoder_conf"],
+                input_size=front_end.width,
+                vocab_size=tokenizer.get_piece_size(),
+            )
         files.load_weights(model)
         pieces = tokenizer.id_to_piece(list(range(tokenizer.get_piece_size())))
         sound_likelihood = SoundLikelihood(pieces, model.blank_id) if likelihood else None

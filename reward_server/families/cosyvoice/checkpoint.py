@@ -137,4 +137,4 @@ def load_state(model: Flow | Hift, state: Mapping[str, Tensor], source: str | Pa
 
 
 def load_checkpoint(model: Flow | Hift, path: Path) -> None:
-    load_state(model, read_checkpoint(path), path)
+    load_state(model, read_checkpoint(path, mapped=True), path)

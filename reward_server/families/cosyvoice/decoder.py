@@ -30,6 +30,7 @@ from reward_server.families.cosyvoice.streaming import (
 )
 from reward_server.families.decoder import Decoder, Stream, TokenRows, at_speed, check_codes
 from reward_server.families.prompt import Prompt
+from reward_server.files.checkpoints import UndrawnWeights
 from reward_server.settings import Shortcuts
 
 MAX_PROMPT_TOKENS = 30 * TOKEN_RATE
@@ -52,7 +53,8 @@ class CosyVoiceDecoder(Decoder):
 
     @classmethod
     def load(cls, folder: Path) -> CosyVoiceDecoder:
-        decoder = cls(read_config(folder))
+        with UndrawnWeights():
+            decoder = cls(read_config(folder))
         load_checkpoint(decoder.flow, folder / "flow.pt")
         load_checkpoint(decoder.hift, folder / "hift.pt")
         return decoder

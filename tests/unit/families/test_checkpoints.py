@@ -1,13 +1,16 @@
 import os
 import shutil
+import zipfile
 
 import pytest
 import torch
 
 from reward_server import InputError
 from reward_server.asr.sensevoice.network import SenseVoice
+from reward_server.families.cosyvoice.checkpoint import load_checkpoint
 from reward_server.families.cosyvoice.config import read_config
 from reward_server.families.cosyvoice.decoder import CosyVoiceDecoder
+from reward_server.files import read_checkpoint
 from reward_server.settings import MINI
 
 
@@ -35,6 +38,35 @@ def test_a_trainers_checkpoint_loads_like_a_released_one(folder):
     expected = CosyVoiceDecoder.load(folder).state_dict()
     rewrite(folder / "hift.pt", as_saved_in_training)
     torch.testing.assert_close(CosyVoiceDecoder.load(folder).state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("form", ["zip", "compressed", "older"])
+def test_a_checkpoint_of_any_form_is_mapped_to_its_own_numbers(form, tmp_path):
+    path, state = tmp_path / "model.pt", {"a": torch.arange(999.0), "b": torch.ones(9)}
+    torch.save(state, path, _use_new_zipfile_serialization=form != "older")
+    if form == "compressed":
+        with zipfile.ZipFile(path) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in members.items():
+                archive.writestr(name, content)
+    torch.testing.assert_close(read_checkpoint(path, mapped=True), state, rtol=0, atol=0)
+
+
+def test_loading_draws_nothing_and_keeps_no_view_of_the_file(folder):
+    def tensors(model):
+        return dict([*model.named_parameters(), *model.named_buffers()])
+
+    drawn, path = CosyVoiceDecoder(read_config(folder)), folder / "flow.pt"
+    load_checkpoint(drawn.flow, path)
+    load_checkpoint(drawn.hift, folder / "hift.pt")
+    expected = {name: tensor.clone() for name, tensor in tensors(drawn).items()}
+    torch.save(torch.load(path, weights_only=True), path)  # Mini's own is compressed.
+    random_state = torch.get_rng_state()
+    decoder = CosyVoiceDecoder.load(folder)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    path.write_bytes(bytes(path.stat().st_size))
+    torch.testing.assert_close(tensors(decoder), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, Qwen2Config, Qwen2Model
@@ -89,12 +90,12 @@ def _hugging_face_state(
     parts = [native[TEXT_TABLE][:first_speech_id], native["speech_embedding.weight"]]
     if layout.marker_rows:
         parts.append(native["llm_embedding.weight"])
-    table = torch.cat(parts).float()
-    padding = table.new_zeros(-len(table) % ROW_MULTIPLE, table.shape[1])
-    table = torch.cat([table, padding])
+    padding = parts[0].new_zeros(-sum(map(len, parts)) % ROW_MULTIPLE, parts[0].shape[1])
+    table = torch.cat([*parts, padding]).float()
 
     speech = slice(first_speech_id, first_speech_id + layout.speech_rows)
-    head_weight = torch.zeros_like(table)
+    # Nearly all of it stays 0, and NumPy's zeros take no memory until they are written.
+    head_weight = torch.from_numpy(np.zeros(table.shape, np.float32))
     head_weight[speech] = native["llm_decoder.weight"]
     head_bias = torch.full((len(table),), MASKED)
     head_bias[speech] = native["llm_decoder.bias"] if layout.biased else 0.0
