@@ -190,7 +190,7 @@ def generate_and_update(monkeypatch):
     ids = torch.arange(3)
     monkeypatch.setattr("training.generation.architecture.half_type", lambda device: torch.bfloat16)
     backbone = PolicyBackbone(model, range(8), CPU, half=True, cache_tokens=8)
-    for rows in (16, 64, 128, 256, 257):  # Each has plans of its own.
+    for rows in (16, 32, 64, 128, 256, 257):  # Each has plans of its own.
         zeros = torch.zeros(rows, dtype=torch.long)
         with torch.no_grad():
             backbone(zeros, zeros, zeros, [rows], zeros)

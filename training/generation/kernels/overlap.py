@@ -29,6 +29,21 @@ def let_next_start(OVERLAP: tl.constexpr):
 
 
 @triton.jit
+def prefetch(first, stride, pieces, values, OVERLAP: tl.constexpr):
+    """Have up to 256 pieces of so many 16-bit values, `stride` apart, brought into the L2 cache."""
+    if OVERLAP:
+        numbers = tl.arange(0, 256)
+        tl.inline_asm_elementwise(
+            "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;}",
+            "=r,l,r",
+            [first + numbers.to(tl.int64) * stride, tl.where(numbers < pieces, 2 * values, 0)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
     """Wait until all earlier kernels have ended. The next may then start, if it has not."""
     if OVERLAP:

@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     part: int | None = None  # the input channels that one program should take, if not all
     at_once: bool = False  # in one step if they fit, whose weights it can read before its inputs
     transposed: bool = False  # with the weights first, since Hopper's tensor cores take 64 rows
+    prefetches: bool = False  # the weights that it cannot read before its inputs
 
     def programs(self, rows: int, weight: Tensor) -> tuple[int, int]:
         """Return the number of tiles, and of the parts that it would split each one into."""
@@ -75,39 +76,41 @@ class Plans(NamedTuple):
     contract: Sequence[Plan]
 
 
-_FEW_ROWS_QKV = Plan(16, 0, 128, 4, 5, at_once=True, transposed=True)
-_BY_MOST_ROWS = {
-    16: Plans(
-        qkv=_FEW_ROWS_QKV,
-        project=[Plan(16, 32, 128, 4, 4, part=512, at_once=True)],
-        expand=[
-            Plan(16, 64, 128, 4, 8, at_once=True, transposed=True),
-            Plan(16, 128, 64, 4, 5, transposed=True),
-        ],
-        contract=[
-            Plan(16, 32, 128, 4, 4, part=1024, at_once=True),
-            Plan(16, 128, 128, 8, 5, part=512, at_once=True),
-        ],
-    ),
-    64: Plans(
-        qkv=_FEW_ROWS_QKV,
-        project=[
-            Plan(16, 64, 128, 4, 4, part=512, at_once=True, transposed=True),
-            Plan(32, 64, 128, 4, 4, part=512, at_once=True, transposed=True),
-            Plan(64, 64, 128, 4, 6, part=1024),
-        ],
-        expand=[Plan(64, 64, 128, 4, 6), Plan(64, 64, 64, 4, 6)],
-        contract=[Plan(64, 64, 64, 4, 8, part=512)],
-    ),
-    128: Plans(
-        qkv=Plan(64, 0, 128, 4, 6),
-        project=[Plan(32, 128, 128, 8, 4, part=512, at_once=True, transposed=True)],
-        expand=[Plan(128, 64, 128, 4, 4), Plan(128, 128, 128, 8, 3)],
-        contract=[Plan(64, 64, 64, 4, 8, part=768)],
-    ),
-}
+_UP_TO_16 = Plans(
+    qkv=Plan(16, 0, 128, 4, 5, at_once=True, transposed=True, prefetches=True),
+    project=[Plan(16, 32, 128, 4, 4, part=512, at_once=True)],
+    expand=[
+        Plan(16, 64, 128, 4, 8, at_once=True, transposed=True),
+        Plan(16, 64, 64, 4, 5, transposed=True, prefetches=True),
+    ],
+    contract=[
+        Plan(16, 64, 128, 4, 5, part=512, at_once=True, transposed=True),
+        Plan(16, 64, 128, 4, 5, part=1024, at_once=True, transposed=True),
+    ],
+)
+_UP_TO_64 = Plans(
+    qkv=_UP_TO_16.qkv._replace(prefetches=False),
+    project=[
+        Plan(16, 64, 128, 4, 4, part=512, at_once=True, transposed=True),
+        Plan(32, 64, 128, 4, 4, part=512, at_once=True, transposed=True),
+        Plan(64, 64, 128, 4, 6, part=1024),
+    ],
+    expand=[Plan(64, 64, 128, 4, 6, prefetches=True), Plan(64, 64, 64, 4, 6, prefetches=True)],
+    contract=[Plan(64, 64, 64, 4, 8, part=512, prefetches=True)],
+)
+_UP_TO_32 = _UP_TO_64._replace(
+    expand=[Plan(32, 64, 64, 4, 6, transposed=True)],
+    contract=[Plan(32, 128, 128, 8, 5, part=512, at_once=True, transposed=True)],
+)
+_UP_TO_128 = Plans(
+    qkv=Plan(64, 0, 128, 4, 6),
+    project=[Plan(32, 128, 128, 8, 4, part=512, at_once=True, transposed=True)],
+    expand=[Plan(128, 64, 128, 4, 4), Plan(128, 128, 64, 8, 5, prefetches=True)],
+    contract=[Plan(64, 64, 64, 4, 8, part=768, prefetches=True)],
+)
 _LARGE = Plan(128, 128, 64, 8, 3)
-_BY_MOST_ROWS[256] = _BY_MOST_ROWS[128]._replace(expand=[_LARGE])
+_UP_TO_256 = _UP_TO_128._replace(expand=[_LARGE])
+_BY_MOST_ROWS = {16: _UP_TO_16, 32: _UP_TO_32, 64: _UP_TO_64, 128: _UP_TO_128, 256: _UP_TO_256}
 _FOR_PROMPTS = Plans(_LARGE, [_LARGE], [_LARGE], [_LARGE])
 
 

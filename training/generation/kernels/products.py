@@ -1,6 +1,6 @@
 """A layer's matrix products, each in one kernel with the arithmetic that follows it.
 
-A kernel takes its inputs as `x` and as the tensor descriptor `x_tiles`, and its weights as one too.
+A kernel takes its inputs `x` and its `weight` both as pointers and as tensor descriptors.
 """
 
 from __future__ import annotations
@@ -13,10 +13,12 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from reward_server.runtime import Tiling, is_hopper, with_first_that_fits
-from training.generation.kernels.overlap import await_inputs, let_next_start, overlapping
+from training.generation.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
 from training.generation.kernels.plans import Plan, in_one_wave, plans_for
 from training.generation.ops import TokenLayout
 from training.generation.weights import LayerWeights
+
+MOST_PREFETCHED_BYTES = 20 << 20  # More would push each other out of the L2 cache.
 
 
 @triton.jit
@@ -34,9 +36,7 @@ def _own_rows(ROWS: tl.constexpr):
 
 @triton.jit
 def _multiply(
-    x,
-    x_tiles,
-    weight_tiles,
+    factors,
     tokens,
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
@@ -44,12 +44,14 @@ def _multiply(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """Await the inputs, and return this program's tile of the product, as [ROWS, COLUMNS].
 
     The grid's axes are the rows, the outputs, and the PARTS of the DEPTH input channels.
     """
+    x, x_tiles, weight, weight_tiles = factors
     STEPS: tl.constexpr = (DEPTH + STEP * PARTS - 1) // (STEP * PARTS)
     first_output = tl.program_id(1) * COLUMNS
     start = 0 if PARTS == 1 else tl.program_id(2) * (STEPS * STEP)
@@ -61,6 +63,10 @@ def _multiply(
         tile = tl.load(x + rows * DEPTH + channels, (channels < DEPTH) & (rows < tokens), 0.0)
         acc = _add_product(acc, tile, weights, TRANSPOSED)
     else:
+        if PREFETCH and tl.program_id(0) == 0:
+            first = weight + first_output.to(tl.int64) * DEPTH + start
+            outputs = tl.minimum(weight_tiles.shape[0] - first_output, COLUMNS)
+            prefetch(first, DEPTH, outputs, tl.minimum(DEPTH - start, STEPS * STEP), OVERLAP)
         await_inputs(OVERLAP)
         for step in range(STEPS):
             tile = x_tiles.load([tl.program_id(0) * ROWS, start + step * STEP])
@@ -73,6 +79,7 @@ def _multiply(
 def _product(
     x,
     x_tiles,
+    weight,
     weight_tiles,
     tokens,
     bias,
@@ -85,6 +92,7 @@ def _product(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     let_next_start(OVERLAP)
@@ -92,8 +100,9 @@ def _product(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if bias is not None:
         biases = tl.load(bias + columns, (columns < WIDTH) & (part == 0), 0.0).to(tl.float32)
+    factors = x, x_tiles, weight, weight_tiles
     acc = _multiply(
-        x, x_tiles, weight_tiles, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, OVERLAP
+        factors, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, PREFETCH, OVERLAP
     )
     if bias is not None:
         acc += biases
@@ -108,6 +117,7 @@ def _product(
 def _expand(
     x,
     x_tiles,
+    weight,
     weight_tiles,
     tokens,
     out,
@@ -118,11 +128,13 @@ def _expand(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     let_next_start(OVERLAP)
+    factors = x, x_tiles, weight, weight_tiles
     acc = _multiply(
-        x, x_tiles, weight_tiles, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, OVERLAP
+        factors, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, PREFETCH, OVERLAP
     )
     gates, values = tl.split(tl.reshape(acc, [ROWS, COLUMNS // 2, 2]))
     rows = _own_rows(ROWS)
@@ -135,6 +147,7 @@ def _expand(
 def _queries_keys_and_values(
     x,
     x_tiles,
+    weight,
     weight_tiles,
     tokens,
     bias,
@@ -153,6 +166,7 @@ def _queries_keys_and_values(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """One program takes one head, of COLUMNS channels. Keys and values go into the cache.
@@ -173,8 +187,9 @@ def _queries_keys_and_values(
         biases = tl.load(bias + outputs).to(tl.float32)
     if head_gains is not None:
         gains = tl.load(head_gains + outputs, ~is_value, 1.0)
+    factors = x, x_tiles, weight, weight_tiles
     acc = _multiply(
-        x, x_tiles, weight_tiles, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, OVERLAP
+        factors, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, PREFETCH, OVERLAP
     )
     if bias is not None:
         acc += biases
@@ -196,13 +211,14 @@ def _launch(
     (rows, depth), outputs = x.shape, weight.shape[0]
     grid = triton.cdiv(rows, plan.rows), triton.cdiv(outputs, plan.columns), parts
     constants |= {"DEPTH": depth, "PARTS": parts, **overlapping(x.device)}
+    constants["PREFETCH"] = plan.prefetches and weight.nbytes <= MOST_PREFETCHED_BYTES
     # Only Hopper gains by it, and Triton cannot compile it for a B200.
     plan = plan._replace(transposed=plan.transposed and is_hopper(x.device))
 
     def run(tiling: Tiling) -> None:
         x_tiles = TensorDescriptor.from_tensor(x, [plan.rows, tiling["STEP"]])
         weight_tiles = TensorDescriptor.from_tensor(weight, [plan.columns, tiling["STEP"]])
-        kernel[grid](x, x_tiles, weight_tiles, rows, *args, **constants, **tiling)
+        kernel[grid](x, x_tiles, weight, weight_tiles, rows, *args, **constants, **tiling)
 
     variant = kernel.__name__, x.device, *constants.values()
     with_first_that_fits(plan.tilings(triton.cdiv(depth, parts)), run, variant)
