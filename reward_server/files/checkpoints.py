@@ -57,7 +57,7 @@ def read_safetensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
 def read_checkpoint(path: Path, *, mapped: bool = False) -> dict[str, Tensor]:
     """Read a state dict, without the wrapper or the counters that a trainer saves with it.
 
-    With `mapped`, the tensors may be views of the file, as those of a safetensors file are.
+    With `mapped`, the tensors may be views of the file, so copy them before it can change.
     """
     required(path)
     try:

@@ -111,20 +111,23 @@ class Reward:
                     row.values[name] = value
 
         asking = [row for row in rows if row.rollout.measure and row.speech_on_host is not None]
-        for name, term in self._measuring.items():
-            if type(self._terms.get(name)) is type(term):
-                values = [row.values[name] for row in asking]
-            else:
-                term.prepare(asking, networks)
-                values = run_isolated(term, asking) if asking else []
-            for row, value in zip(asking, values, strict=True):
-                if not isinstance(value, RowError):
-                    row.measured[name] = value
-        with ThreadPoolExecutor() as threads:
+        with ThreadPoolExecutor() as threads:  # These work while the device measures the rest.
             ranges = threads.map(pitch_range, [row.speech_on_host for row in asking])
+            self._measure_terms(asking, networks)
         for row, semitones in zip(asking, ranges, strict=True):
             if semitones is not None:
                 row.measured["pitch_range"] = semitones
+
+    def _measure_terms(self, rows: Sequence[HeardRow], networks: TermNetworks) -> None:
+        for name, term in self._measuring.items():
+            if type(self._terms.get(name)) is type(term):
+                values = [row.values[name] for row in rows]
+            else:
+                term.prepare(rows, networks)
+                values = run_isolated(term, rows) if rows else []
+            for row, value in zip(rows, values, strict=True):
+                if not isinstance(value, RowError):
+                    row.measured[name] = value
 
     def score(self, row: HeardRow) -> Score:
         """Run the other terms, and combine them all, or raise `RowError`."""

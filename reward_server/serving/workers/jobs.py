@@ -6,6 +6,7 @@ import PyTriton, which the nodes of a Ray cluster may lack.
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import pickle
@@ -147,6 +148,7 @@ def warm_up(scorer: Scorer, networks: Collection[str]) -> list[Any]:
         _ = scorer.token2wav
     if "encoder" in networks:
         _warm_up_encoder(scorer)
+    gc.freeze()  # Otherwise a batch now and then stalls while all of the models are traversed.
     return []
 
 

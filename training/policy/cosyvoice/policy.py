@@ -185,7 +185,7 @@ def _check_is_cosyvoice(
 
 def _read_native(path: Path) -> dict[str, Tensor]:
     """Read an `llm.pt`. DeepSpeed leaves out the text head, which is tied and never used."""
-    native = read_checkpoint(path, mapped=True)
+    native = read_checkpoint(path)
     if TEXT_TABLE in native:
         native.setdefault(TEXT_HEAD, native[TEXT_TABLE])
     return native
