@@ -12,7 +12,7 @@ from reference import needs_gpu
 
 # Each card's capability, and its shared memory.
 CARDS = {"sm75": ((7, 5), 65_536), "sm80": ((8, 0), 166_912), "sm89": ((8, 9), 101_376)}
-PARTS = ["cosyvoice2", "cosyvoice3", "spark", "policy"]
+PARTS = ["cosyvoice2", "cosyvoice3", "spark", "qwen3-tts", "policy", "qwen3-policy"]
 
 
 @needs_gpu

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import transformers
 import triton.compiler.compiler
 from tiny_runs import Desk
 
@@ -20,6 +21,7 @@ from reward_server.families.runner import DecoderRunner
 from reward_server.runtime.kernels import launch
 from reward_server.settings import Shortcuts
 from training.generation.generator import Generation, TokenGenerator
+from training.policy.qwen3_tts.sizes import released_config
 from training.policy.random_weights import RELEASED_POLICY, random_policy
 from training.policy.sampling import Sampling
 from training.update import ops as update_ops
@@ -36,15 +38,20 @@ def check_decoder(family):
     prompt = decoder.random_prompt(130, torch.Generator().manual_seed(0)).to(GPU)
     runner = DecoderRunner(decoder, "fp16", prompt)
     assert runner.backend == "fp16", runner.verdicts
-    if family != "spark":
+    if family.startswith("cosyvoice"):
         sharing = runner.with_shortcuts(Shortcuts(shared_prompts=True))
         assert sharing.parity([list(range(200))] * 16, [prompt] * 16, every=16).within(1e-2)
 
 
-def check_policy():
+def check_policy(is_qwen3):
     RELEASED_POLICY["num_hidden_layers"] = 2  # Every layer has the same kernels.
     policy = random_policy("cosyvoice2", GPU)
     model, writable = policy.model, policy.prompt_format.writable
+    if is_qwen3:  # Its heads are wider, and have norms.
+        sizes = released_config("qwen3-tts")["talker_config"]["code_predictor_config"]
+        sizes = sizes | {"num_hidden_layers": 2, "vocab_size": model.config.vocab_size}
+        with GPU:
+            model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes))
     generator = TokenGenerator(model, policy.prompt_format, Sampling(top_k=1), GPU)
     dtype = torch.float16 if IS_OLD else torch.bfloat16
     assert (generator.backbone.dtype, generator.backbone.fused) == (dtype, not IS_OLD)
@@ -53,7 +60,7 @@ def check_policy():
     for prompt, ids in zip(prompts, completions, strict=True):
         with torch.no_grad():
             logits = model(torch.tensor([prompt + ids[:-1]], device=GPU)).logits[0, -len(ids) :]
-        assert (logits.amax(1) - logits[range(len(ids)), ids]).max() <= 0.3
+        assert (logits[:, writable].amax(1) - logits[range(len(ids)), ids]).max() <= 0.3
     errors = gradient_errors(model, [writable], dtype, prompts, completions)
     assert errors["gradient_error"] <= 1.5 * errors["transformers_gradient_error"], errors
 
@@ -79,8 +86,8 @@ if __name__ == "__main__":
     compiled_for = set()
     triton.knobs.compilation.listener = lambda metadata, **_: compiled_for.add(metadata["arch"])
     torch.manual_seed(0)
-    if part == "policy":
-        check_policy()
+    if part.endswith("policy"):
+        check_policy(is_qwen3=part != "policy")
     elif part == "training":
         check_training()
     else:
