@@ -11,5 +11,7 @@ from .kernels.launch import is_hopper as is_hopper
 from .kernels.launch import launch as launch
 from .kernels.launch import multiprocessors as multiprocessors
 from .kernels.launch import with_first_that_fits as with_first_that_fits
+from .kernels.tiles import load_tile as load_tile
+from .kernels.tiles import tiles_of as tiles_of
 from .recovery import start_isolated as start_isolated
 from .shape_caches import unplanned_attention as unplanned_attention

@@ -83,6 +83,9 @@ class Card:
         pass
 
     def launcher_cls(self, source, metadata):
+        # An earlier card would run it, but read one value at a time.
+        assert self.capability >= 90 or "tensordesc" not in str(source.signature)
+
         def launch(*arguments):
             self.launched.add((source.fn.__module__, source.fn.__name__))
             self.in_machine_code.add(metadata.kind)
@@ -205,7 +208,7 @@ def generate_and_update(monkeypatch):
 
 
 def kernels_in_the_source():
-    """Name each function under `triton.jit` that no other such function calls."""
+    """Name each function under `triton.jit` that no other such function calls or passes on."""
     jitted = {}
     for path in [*ROOT.glob("reward_server/**/*.py"), *ROOT.glob("training/**/*.py")]:
         module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -214,10 +217,11 @@ def kernels_in_the_source():
             if any(re.match(r"(triton\.)?jit\b", mark) for mark in marks):
                 jitted[module, node.name] = node
     called = {
-        ast.unparse(call.func).split(".")[-1]
+        ast.unparse(used).split(".")[-1]
         for node in jitted.values()
         for call in ast.walk(node)
         if isinstance(call, ast.Call)
+        for used in (call.func, *call.args)
     }
     return {(module, name) for module, name in jitted if name not in called}
 

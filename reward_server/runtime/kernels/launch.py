@@ -20,6 +20,10 @@ def is_hopper(device: torch.device) -> bool:
     return _properties(device).major == 9
 
 
+def has_descriptors(device: torch.device) -> bool:
+    return _properties(device).major >= 9
+
+
 def multiprocessors(device: torch.device) -> int:
     return _properties(device).multi_processor_count
 

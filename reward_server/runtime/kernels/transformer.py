@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor, nn
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from reward_server.runtime.kernels import activations
 from reward_server.runtime.kernels.launch import Tiling, with_first_that_fits
+from reward_server.runtime.kernels.tiles import load_tile, store_tile, tiles_of
 
 NORM_ROWS = 8  # in one program
 # ROWS are one program's frames. One matrix product takes STEP hidden channels, or PROJECT_STEP
@@ -82,7 +82,7 @@ def _project_and_feed_forward(
 ):
     """One program takes ROWS frames all the way, so the hidden layer never reaches memory.
 
-    The matrices are tensor descriptors, and the vectors are pointers. The three arguments of the
+    The matrices come from `tiles_of`, and the vectors are pointers. The three arguments of the
     next norm may be None. It has the same epsilon as the block's own.
     """
     half: tl.constexpr = gain.dtype.element_ty
@@ -91,22 +91,25 @@ def _project_and_feed_forward(
     channels = tl.arange(0, WIDTH)
 
     # Both layers add their products straight to the residual stream, which stays in registers.
-    acc = x.load([first_row, 0]).to(tl.float32)
+    acc = load_tile(x, first_row, 0, frames).to(tl.float32)
     for column in range(0, ATTENDED, PROJECT_STEP):
-        acc = tl.dot(attended.load([first_row, column]), tl.trans(project.load([0, column])), acc)
+        inputs = load_tile(attended, first_row, column, frames)
+        acc = tl.dot(inputs, tl.trans(load_tile(project, 0, column, WIDTH)), acc)
     acc += tl.load(project_bias + channels).to(tl.float32)[None, :]
 
     normed = _norm_in_few_registers(acc, gain, bias, EPSILON)
     for column in range(0, HIDDEN, STEP):
-        hidden = tl.dot(normed, tl.trans(expand.load([column, 0]))).to(half)
+        hidden = tl.dot(normed, tl.trans(load_tile(expand, column, 0, HIDDEN))).to(half)
         hidden += tl.load(expand_bias + column + tl.arange(0, STEP))[None, :]
-        acc = tl.dot(activations.gelu(hidden).to(half), tl.trans(contract.load([0, column])), acc)
+        hidden = activations.gelu(hidden).to(half)
+        acc = tl.dot(hidden, tl.trans(load_tile(contract, 0, column, WIDTH)), acc)
     acc += tl.load(contract_bias + channels).to(tl.float32)[None, :]
 
     acc = tl.where(tl.load(live + rows, rows < frames, 0) != 0, acc, 0.0)
-    out.store([first_row, 0], acc.to(half))
+    store_tile(out, first_row, 0, frames, acc)
     if normed_out is not None:
-        normed_out.store([first_row, 0], _norm_in_few_registers(acc, next_gain, next_bias, EPSILON))
+        normed = _norm_in_few_registers(acc, next_gain, next_bias, EPSILON)
+        store_tile(normed_out, first_row, 0, frames, normed)
 
 
 def project_and_feed_forward(
@@ -128,21 +131,21 @@ def project_and_feed_forward(
     def run(tiling: Tiling) -> None:
         rows, step, project_step = tiling["ROWS"], tiling["STEP"], tiling["PROJECT_STEP"]
         _project_and_feed_forward[(triton.cdiv(len(x), rows),)](
-            TensorDescriptor.from_tensor(x, [rows, width]),
-            TensorDescriptor.from_tensor(attended, [rows, project_step]),
+            tiles_of(x, rows, width),
+            tiles_of(attended, rows, project_step),
             live,
-            TensorDescriptor.from_tensor(project.weight, [width, project_step]),
+            tiles_of(project.weight, width, project_step),
             project.bias,
             norm.weight,
             norm.bias,
-            TensorDescriptor.from_tensor(expand.weight, [step, width]),
+            tiles_of(expand.weight, step, width),
             expand.bias,
-            TensorDescriptor.from_tensor(contract.weight, [width, step]),
+            tiles_of(contract.weight, width, step),
             contract.bias,
             None if next_norm is None else next_norm.weight,
             None if next_norm is None else next_norm.bias,
-            TensorDescriptor.from_tensor(out, [rows, width]),
-            None if normed is None else TensorDescriptor.from_tensor(normed, [rows, width]),
+            tiles_of(out, rows, width),
+            None if normed is None else tiles_of(normed, rows, width),
             len(x),
             EPSILON=norm.eps,
             **sizes,

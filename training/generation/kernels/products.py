@@ -1,6 +1,6 @@
 """A layer's matrix products, each in one kernel with the arithmetic that follows it.
 
-A kernel takes its inputs `x` and its `weight` both as pointers and as tensor descriptors.
+A kernel takes its inputs `x` and its `weight` both as pointers and from `tiles_of`.
 """
 
 from __future__ import annotations
@@ -10,9 +10,8 @@ from typing import Any
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from reward_server.runtime import Tiling, is_hopper, with_first_that_fits
+from reward_server.runtime import Tiling, is_hopper, load_tile, tiles_of, with_first_that_fits
 from training.generation.kernels.overlap import await_inputs, let_next_start, overlapping, prefetch
 from training.generation.kernels.plans import Plan, in_one_wave, plans_for
 from training.generation.ops import TokenLayout
@@ -36,8 +35,12 @@ def _own_rows(ROWS: tl.constexpr):
 
 @triton.jit
 def _multiply(
-    factors,
+    x,
+    x_tiles,
+    weight,
+    weight_tiles,
     tokens,
+    OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -51,13 +54,12 @@ def _multiply(
 
     The grid's axes are the rows, the outputs, and the PARTS of the DEPTH input channels.
     """
-    x, x_tiles, weight, weight_tiles = factors
     STEPS: tl.constexpr = (DEPTH + STEP * PARTS - 1) // (STEP * PARTS)
     first_output = tl.program_id(1) * COLUMNS
     start = 0 if PARTS == 1 else tl.program_id(2) * (STEPS * STEP)
     acc = tl.zeros([COLUMNS, ROWS] if TRANSPOSED else [ROWS, COLUMNS], tl.float32)
     if STEPS == 1:
-        weights = weight_tiles.load([first_output, start])
+        weights = load_tile(weight_tiles, first_output, start, OUTPUTS)
         await_inputs(OVERLAP)
         rows, channels = _own_rows(ROWS), start + tl.arange(0, STEP)[None, :]
         tile = tl.load(x + rows * DEPTH + channels, (channels < DEPTH) & (rows < tokens), 0.0)
@@ -65,12 +67,12 @@ def _multiply(
     else:
         if PREFETCH and tl.program_id(0) == 0:
             first = weight + first_output.to(tl.int64) * DEPTH + start
-            outputs = tl.minimum(weight_tiles.shape[0] - first_output, COLUMNS)
+            outputs = tl.minimum(OUTPUTS - first_output, COLUMNS)
             prefetch(first, DEPTH, outputs, tl.minimum(DEPTH - start, STEPS * STEP), OVERLAP)
         await_inputs(OVERLAP)
         for step in range(STEPS):
-            tile = x_tiles.load([tl.program_id(0) * ROWS, start + step * STEP])
-            weights = weight_tiles.load([first_output, start + step * STEP])
+            tile = load_tile(x_tiles, tl.program_id(0) * ROWS, start + step * STEP, tokens)
+            weights = load_tile(weight_tiles, first_output, start + step * STEP, OUTPUTS)
             acc = _add_product(acc, tile, weights, TRANSPOSED)
     return tl.trans(acc) if TRANSPOSED else acc
 
@@ -84,8 +86,8 @@ def _product(
     tokens,
     bias,
     out,
-    WIDTH: tl.constexpr,
     ADD: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -99,15 +101,15 @@ def _product(
     rows, part = _own_rows(ROWS), tl.program_id(2)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if bias is not None:
-        biases = tl.load(bias + columns, (columns < WIDTH) & (part == 0), 0.0).to(tl.float32)
-    factors = x, x_tiles, weight, weight_tiles
+        biases = tl.load(bias + columns, (columns < OUTPUTS) & (part == 0), 0.0).to(tl.float32)
     acc = _multiply(
-        factors, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, PREFETCH, OVERLAP
+        *(x, x_tiles, weight, weight_tiles, tokens),
+        *(OUTPUTS, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, PREFETCH, OVERLAP),
     )
     if bias is not None:
         acc += biases
-    out += (part * tokens + rows) * WIDTH + columns
-    inside = (rows < tokens) & (columns < WIDTH)
+    out += (part * tokens + rows) * OUTPUTS + columns
+    inside = (rows < tokens) & (columns < OUTPUTS)
     if ADD:
         acc += tl.load(out, inside, 0.0)
     tl.store(out, acc, inside)
@@ -121,7 +123,7 @@ def _expand(
     weight_tiles,
     tokens,
     out,
-    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -132,10 +134,11 @@ def _expand(
     OVERLAP: tl.constexpr,
 ):
     let_next_start(OVERLAP)
-    factors = x, x_tiles, weight, weight_tiles
     acc = _multiply(
-        factors, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, PREFETCH, OVERLAP
+        *(x, x_tiles, weight, weight_tiles, tokens),
+        *(OUTPUTS, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, PREFETCH, OVERLAP),
     )
+    WIDTH: tl.constexpr = OUTPUTS // 2
     gates, values = tl.split(tl.reshape(acc, [ROWS, COLUMNS // 2, 2]))
     rows = _own_rows(ROWS)
     columns = tl.program_id(1) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)[None, :]
@@ -160,6 +163,7 @@ def _queries_keys_and_values(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     EPSILON: tl.constexpr,
+    OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -187,9 +191,9 @@ def _queries_keys_and_values(
         biases = tl.load(bias + outputs).to(tl.float32)
     if head_gains is not None:
         gains = tl.load(head_gains + outputs, ~is_value, 1.0)
-    factors = x, x_tiles, weight, weight_tiles
     acc = _multiply(
-        factors, tokens, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, PREFETCH, OVERLAP
+        *(x, x_tiles, weight, weight_tiles, tokens),
+        *(OUTPUTS, DEPTH, PARTS, ROWS, COLUMNS, STEP, TRANSPOSED, PREFETCH, OVERLAP),
     )
     if bias is not None:
         acc += biases
@@ -210,14 +214,14 @@ def _launch(
 ) -> None:
     (rows, depth), outputs = x.shape, weight.shape[0]
     grid = triton.cdiv(rows, plan.rows), triton.cdiv(outputs, plan.columns), parts
-    constants |= {"DEPTH": depth, "PARTS": parts, **overlapping(x.device)}
+    constants |= {"OUTPUTS": outputs, "DEPTH": depth, "PARTS": parts, **overlapping(x.device)}
     constants["PREFETCH"] = plan.prefetches and weight.nbytes <= MOST_PREFETCHED_BYTES
     # Only Hopper gains by it, and Triton cannot compile it for a B200.
     plan = plan._replace(transposed=plan.transposed and is_hopper(x.device))
 
     def run(tiling: Tiling) -> None:
-        x_tiles = TensorDescriptor.from_tensor(x, [plan.rows, tiling["STEP"]])
-        weight_tiles = TensorDescriptor.from_tensor(weight, [plan.columns, tiling["STEP"]])
+        x_tiles = tiles_of(x, plan.rows, tiling["STEP"])
+        weight_tiles = tiles_of(weight, plan.columns, tiling["STEP"])
         kernel[grid](x, x_tiles, weight, weight_tiles, rows, *args, **constants, **tiling)
 
     variant = kernel.__name__, x.device, *constants.values()
@@ -228,15 +232,14 @@ def product(
     plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, add: bool = False
 ) -> None:
     """Write the product's parts to `out` [parts, rows, outputs], or `add` it to its one part."""
-    parts, _, width = out.shape
-    _launch(_product, plan, x, weight, bias, out, parts=parts, WIDTH=width, ADD=add)
+    _launch(_product, plan, x, weight, bias, out, parts=len(out), ADD=add)
 
 
 def expand(x: Tensor, weight: Tensor) -> Tensor:
     rows, width = x.shape[0], weight.shape[0] // 2
     out = x.new_empty(rows, width)
     plan = in_one_wave(plans_for(rows).expand, rows, weight)
-    _launch(_expand, plan, x, weight, out, WIDTH=width)
+    _launch(_expand, plan, x, weight, out)
     return out
 
 
