@@ -14,6 +14,7 @@ from training.policy import random_weights
 from training.policy.prompt_format import Conditioning
 from training.policy.sampling import Sampling
 from training.runs import benchmark
+from training.update.policy_trainer import shared_arguments
 
 
 @pytest.mark.parametrize(("family", "scale"), [("mini", 1), ("spark", 2), ("qwen3_tts", 0.5)])
@@ -40,6 +41,20 @@ def test_a_ragged_step_has_its_lengths_one_runaway_and_ties(
     lengths = [len(rollout.tokens) for rollout in others]
     first, second = ([round(scale * n) for n in each.rollout_tokens] for each in typical_step(2, 0))
     assert lengths in (first[1:] + second, second[1:] + first)
+
+
+def test_the_gradient_is_checked_against_fp32_though_training_is_in_bf16(tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark, "WARM_UP_STEPS", 0)
+    monkeypatch.setattr(benchmark, "TIMED_STEPS", 1)
+    monkeypatch.setattr("training.generation.architecture.half_type", lambda _: torch.bfloat16)
+    monkeypatch.setattr(
+        "training.grpo.trainer.shared_arguments", lambda *a: shared_arguments(*a) | {"bf16": True}
+    )
+    flags = ["--model=mini", "--device=cpu", "--rollouts=4", f"--output={tmp_path}/step.json"]
+    main(["bench", "--step", "--tokens=8", *flags])
+
+    report = json.loads((tmp_path / "step.json").read_text())
+    assert 1e-3 < report["transformers_gradient_error"] < 0.1
 
 
 def test_a_ragged_step_takes_no_length():

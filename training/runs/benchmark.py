@@ -181,6 +181,6 @@ class StepBenchmark:
         legal = self._policy.prompt_format.legal
         if self._plan.memory_gib is not None:  # The cap is for training, and not for the reference.
             torch.cuda.set_per_process_memory_fraction(1.0, self._device)
-        return gradient_errors(
-            trainer.model.float(), legal, trainer.kernel_dtype, prompts, completions
-        )
+        # accelerate has put autocast around its forward pass, which would round the reference too.
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        return gradient_errors(model.float(), legal, trainer.kernel_dtype, prompts, completions)
