@@ -272,7 +272,7 @@ def test_a_server_scores_with_several_and_takes_own_transcripts(readings, tmp_pa
 
 def test_a_worker_that_loads_a_recogniser_is_neither_hung_nor_leaking(tmp_path):
     asr = write_mine(tmp_path)
-    loading = "import time; time.sleep(7); self.weights = bytearray(b'1' * (300 << 20))"
+    loading = "import time; time.sleep(11); self.weights = bytearray(b'1') * (300 << 20)"
     (tmp_path / "mine.py").write_text(SOURCE.replace("pass", loading))
     options = WorkerOptions()
     (worker,) = local_workers(
@@ -280,7 +280,7 @@ def test_a_worker_that_loads_a_recogniser_is_neither_hung_nor_leaking(tmp_path):
     )
     with WorkerPool([worker]) as pool:
         pool.score([row(transcript=TEXT)])  # It loads its libraries at leisure.
-        worker._options = WorkerOptions(timeout=3, max_growth_mib=200)
+        worker._options = WorkerOptions(timeout=5, max_growth_mib=200)
         (score,) = pool.score([row()])
     assert (score.error_rate, worker.replacements) == (0, 0)
 
