@@ -98,9 +98,8 @@ class FrameBackbone(PolicyBackbone):
         inputs = FrameInputs.of([prompt], [(prompt, frames)], self.device)
         x, codes = self.embed(inputs)[:-1], inputs.codes[len(prompt) :]
         positions = torch.arange(len(x), device=self.device)
-        states = self.hidden_states(x, self.layout(positions, positions + 1, [len(x)]))[
-            -len(frames) :
-        ]
+        layout = self.layout(positions, positions + 1, [len(x)])
+        states = self.hidden_states(x, layout)[-len(frames) :]
         scores = []
 
         def choose(logits: Tensor, codebook: int) -> Tensor:

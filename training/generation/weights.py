@@ -22,7 +22,7 @@ class LayerWeights(NamedTuple):
     head_gains: Tensor | None  # Qwen3's, for each query head and then each key head
     project: Tensor
     project_bias: Tensor | None
-    expand: Tensor  # the gate's rows, then the value's
+    expand: Tensor  # the gate's rows, then the value's. `PolicyBackbone` keeps them in pairs.
     contract: Tensor
 
     @classmethod
